@@ -1,0 +1,1 @@
+"""The ingredients of kernel approximation: random projections, landmarks and solves."""

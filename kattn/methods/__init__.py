@@ -1,0 +1,1 @@
+"""The attention methods, one a file, and the function that runs them."""

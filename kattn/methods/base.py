@@ -1,0 +1,98 @@
+"""What a method is, and what it is asked to compute."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kattn.ops.attend import Partial
+
+
+@dataclass
+class CausalState:
+    """Everything a causal Performer has seen, in fixed size. `kattn.attention` updates it in place."""
+
+    summary: Partial | None = None
+
+
+@dataclass
+class Usage:
+    """Counts of how `Refined` did its work, added to by every call that is given it."""
+
+    queries: int = 0
+    exact_queries: int = 0  # those that saw no landmark
+    keys: int = 0  # exact keys and landmarks attended to, over all queries
+    visible_keys: int = 0  # what exact attention would have attended to
+
+    @property
+    def exact_share(self) -> float:
+        return self.exact_queries / self.queries if self.queries else 1.0
+
+    @property
+    def key_share(self) -> float:
+        return self.keys / self.visible_keys if self.visible_keys else 1.0
+
+
+@dataclass(frozen=True)
+class Call:
+    """Checked, non-empty arguments. Padded slots hold harmless numbers, which must get a weight of zero."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    key_mask: Tensor | None = None
+    query_mask: Tensor | None = None  # queries whose output is wanted
+    pooled_mask: Tensor | None = None  # queries that may shape a landmark or a statistic
+    is_causal: bool = False
+    independent_queries: bool = False
+    backend: str = "auto"
+    projections: Tensor | None = None
+    state: CausalState | None = None
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A way to compute attention: a small, frozen, validated value. `str` gives its command-line spelling."""
+
+    name: ClassVar[str]
+    needs_training: ClassVar[bool] = False  # whether it ruins a model that was trained with softmax
+
+    @abstractmethod
+    def compute(self, call: Call) -> Tensor:
+        """[B, H, Lq, Dv]"""
+
+    def refusal(self, *, is_causal: bool) -> str | None:
+        """Why the method cannot do this, and what can."""
+        return None
+
+    def exact_reason(self, *, independent_queries: bool) -> str | None:
+        """Why the method leaves every such call to exact attention."""
+        return None
+
+    def runs_exact(self, queries: int, keys: int, *, is_causal: bool, device: torch.device) -> bool:
+        """Whether calls of this size are left to exact attention."""
+        return False
+
+    def draw(self, dim: int, index: int = 0) -> Tensor | None:
+        """The method's `index`-th set of random projections, if it uses any."""
+        return None
+
+    def __str__(self) -> str:
+        changed = [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        ]
+        return ":".join([self.name, ",".join(changed)]) if changed else self.name
+
+    def _require_integer(self, option: str, least: int) -> None:
+        value = getattr(self, option)
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**63:
+            raise ValueError(f"{self.name}: {option} must be an integer of at least {least}, not {value!r}")

@@ -1,0 +1,82 @@
+"""Softmax attention itself, under the same contract as the approximations."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kattn.methods.base import Call, Method
+from kattn.ops.attend import attend, merge
+from kattn.ops.masks import mask_to_bias, real_first, take_tokens
+
+
+@dataclass(frozen=True)
+class Exact(Method):
+    """softmax(scale · Q Kᵀ) V on PyTorch's fused kernels: quadratic time, linear memory."""
+
+    name = "exact"
+
+    def compute(self, call: Call) -> Tensor:
+        query, key, value, mask = call.query, call.key, call.value, call.key_mask
+        past = key.shape[2] - query.shape[2]
+        is_causal = call.is_causal and query.shape[2] > 1
+        if call.attn_mask is None and not is_causal:
+            return _sdpa(call, query, key, value, None if mask is None else mask[:, None, None])
+        if call.attn_mask is None and mask is None and past == 0:
+            return _sdpa(call, query, key, value, is_causal=True)
+        if call.attn_mask is not None or call.dropout_p or query.shape[2] <= 64:
+            return _sdpa(call, query, key, value, _dense_mask(call))
+        if query.is_cuda and past == 0 and mask is not None and call.query_mask is mask:
+            # With the padding moved behind the real tokens, the fastest kernels apply.
+            order = real_first(mask)
+            out = _sdpa(call, *(take_tokens(x, order) for x in (query, key, value)), is_causal=True)
+            return take_tokens(out, order.argsort(1))
+        bias = mask_to_bias(mask, query.dtype)
+        parts = [
+            attend(
+                query,
+                key[:, :, part],
+                value[:, :, part],
+                None if bias is None else bias[:, :, part],
+                scale=call.scale,
+                is_causal=part.start == past,
+                backend=call.backend,
+            )
+            for part in (slice(past, None), slice(0, past))[: 2 if past else 1]
+        ]
+        return merge(*parts)[0] if past else parts[0][0]
+
+
+def _dense_mask(call: Call) -> Tensor:
+    queries, keys = call.query.shape[2], call.key.shape[2]
+    allowed = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=call.query.device)
+    if call.is_causal:
+        allowed = allowed.tril(keys - queries)
+    if call.key_mask is not None:
+        allowed = allowed & call.key_mask[:, None, None]
+    if call.attn_mask is None:
+        return allowed
+    if call.attn_mask.dtype == torch.bool:
+        return allowed & call.attn_mask
+    return torch.where(allowed, call.attn_mask.to(call.query.dtype), -math.inf)
+
+
+def _sdpa(
+    call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *, is_causal: bool = False
+) -> Tensor:
+    # SDPA falls back to an L × L matrix on unequal widths, strided rows and, on a GPU, most grouped heads.
+    width, group = value.shape[-1], query.shape[1] // key.shape[1]
+    widest = max(width, key.shape[-1])
+    widest += -widest % 8 if query.is_cuda else 0
+    query, key, value = (x if x.shape[-1] == widest else F.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value))
+    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+    if group > 1 and query.is_cuda and (mask is not None or query.element_size() > 2):
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    out = F.scaled_dot_product_attention(
+        query, key, value, mask, call.dropout_p, is_causal, scale=call.scale, enable_gqa=key.shape[1] != query.shape[1]
+    )
+    if mask is not None and mask.dtype == torch.bool and query.is_cuda:
+        out = torch.where(mask.any(-1, keepdim=True), out, 0)  # cuDNN does not zero a row that sees no key
+    return out if width == widest else out[..., :width]

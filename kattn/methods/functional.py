@@ -1,0 +1,177 @@
+"""`kattn.attention`: checks the arguments, deals with padding and precision, and runs a method."""
+
+import contextlib
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from kattn.methods.base import Call, CausalState, Method, Usage
+from kattn.methods.documents import by_document
+from kattn.methods.exact import Exact
+from kattn.methods.performer import Performer
+from kattn.methods.spelling import MethodLike, parse_method
+from kattn.ops.masks import scrub, zero_padding
+from kattn.ops.runtime import can_branch, widen
+
+BACKENDS = ("auto", "torch")
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    method: MethodLike,
+    *,
+    key_mask: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    backend: str = "auto",
+    independent_queries: bool = False,
+    projections: Tensor | None = None,
+    state: CausalState | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    usage: Usage | None = None,
+) -> Tensor:
+    """Softmax attention by `method`, with tensors laid out as for `scaled_dot_product_attention`.
+
+    Args:
+        query: [B, H, Lq, D].
+        key: [B, Hkv, Lk, D], with H a multiple of Hkv.
+        value: [B, Hkv, Lk, Dv].
+        method: A method, or its spelling.
+        key_mask: [B, Lk], true or 1 for a real token. A query with no real key gives zeros.
+        query_mask: [B, Lq]. Queries outside it are never read and give zeros. Without it, when Lq == Lk, queries
+            outside `key_mask` shape no landmark or statistic but still get an output.
+        segment_ids: [B, Lk] integers. Tokens of a row attend only to those with the same id.
+        is_causal: The queries are the last Lq positions and see no later key.
+        scale: Multiplies the logits; 1 / √D by default.
+        backend: "auto", or "torch" for PyTorch's own kernels only.
+        independent_queries: No query may affect another's output, as in a decoder's cross-attention. Methods that
+            pool queries then run exact attention.
+        projections: [features, D], in place of those a Performer draws from its seed.
+        state: Earlier tokens of a causal Performer; this call's keys are added to it.
+        attn_mask: A dense mask or bias, as in SDPA. Exact only.
+        dropout_p: Dropout on the attention weights. Exact only.
+        usage: Receives counts of how Refined did its work.
+
+    Returns:
+        [B, H, Lq, Dv] in the query's dtype, or in autocast's.
+    """
+    method = parse_method(method)
+    device = query.device.type
+    autocast = torch.is_autocast_enabled(device)
+    if autocast and query.dtype != torch.float64:
+        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+    _check_tensors(query, key, value)
+    same_masks = query_mask is key_mask
+    key_mask = _checked_mask("key_mask", key_mask, key)
+    query_mask = key_mask if same_masks and query.shape[2] == key.shape[2] else _checked_mask("query_mask", query_mask, query)
+    pooled_mask = key_mask if query_mask is None and query.shape[2] == key.shape[2] else query_mask
+    call = Call(
+        query,
+        key,
+        value,
+        scale=query.shape[-1] ** -0.5 if scale is None else scale,
+        key_mask=_drop_if_full(key_mask),
+        query_mask=_drop_if_full(query_mask),
+        pooled_mask=_drop_if_full(pooled_mask),
+        is_causal=is_causal,
+        independent_queries=independent_queries,
+        backend=backend,
+        projections=projections,
+        state=state,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
+        usage=usage,
+    )
+    _check_options(method, call, segment_ids)
+    if 0 in (*query.shape, *value.shape):
+        return query[..., :1] * 0 + (key.sum() + value.sum()).expand(value.shape[-1]) * 0  # keeps the graph whole
+    with torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext():
+        if segment_ids is not None:
+            return by_document(lambda document: _run(method, document), call, segment_ids)
+        return _run(method, call)
+
+
+def _run(method: Method, call: Call) -> Tensor:
+    dtype = call.query.dtype
+    if method.exact_reason(independent_queries=call.independent_queries) or method.runs_exact(
+        call.query.shape[2], call.key.shape[2], is_causal=call.is_causal, device=call.query.device
+    ):
+        method = Exact()
+    tensors = (
+        scrub(call.query, call.pooled_mask, keep_harmless=call.query_mask is not call.pooled_mask),
+        scrub(call.key, call.key_mask),
+        scrub(call.value, call.key_mask),
+    )
+    # CPUs gain little from half precision here, and landmarks and features lose by it.
+    query, key, value = tensors if call.query.is_cuda or isinstance(method, Exact) else map(widen, tensors)
+    out = method.compute(dataclasses.replace(call, query=query, key=key, value=value))
+    return zero_padding(out.to(dtype), call.query_mask)
+
+
+def _drop_if_full(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None or (can_branch(mask) and mask.all()) else mask
+
+
+def _check_tensors(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if not query.ndim == key.ndim == value.ndim == 4:
+        problem = "query, key and value must be [batch, heads, length, width]"
+    elif key.shape[:3] != value.shape[:3]:
+        problem = "key and value must agree in batch, heads and length"
+    elif query.shape[0] != key.shape[0] or query.shape[3] != key.shape[3] or key.shape[3] == 0:
+        problem = "query and key must agree in batch and in a width of at least 1"
+    elif key.shape[1] == 0 or query.shape[1] % key.shape[1]:
+        problem = "the query's heads must be a multiple of the key's"
+    elif not (query.dtype == key.dtype == value.dtype and query.is_floating_point()):
+        problem = "query, key and value must share one floating-point dtype"
+    elif not query.device == key.device == value.device:
+        problem = "query, key and value must be on one device"
+    else:
+        return
+    raise ValueError(f"{problem}; got " + ", ".join(f"{list(x.shape)} {x.dtype} {x.device}" for x in (query, key, value)))
+
+
+def _checked_mask(name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.shape != (x.shape[0], x.shape[2]):
+        raise ValueError(
+            f"{name} must have shape {[x.shape[0], x.shape[2]]}, not {list(mask.shape)}; "
+            "for a dense mask or bias, use Exact with attn_mask"
+        )
+    checkable = mask.dtype != torch.bool and not torch.compiler.is_compiling()
+    if checkable and (mask.is_floating_point() or can_branch(mask)) and ((mask != 0) & (mask != 1)).any():
+        raise ValueError(f"{name} must be true or 1 for a real token and false or 0 for padding, not an additive mask")
+    return mask.to(x.device, torch.bool)
+
+
+def _check_options(method: Method, call: Call, segment_ids: Tensor | None) -> None:
+    queries, keys = call.query.shape[2], call.key.shape[2]
+    if refusal := method.refusal(is_causal=call.is_causal):
+        raise ValueError(refusal)
+    if call.backend not in BACKENDS:
+        raise ValueError(f"unknown backend {call.backend!r}; choose from {', '.join(BACKENDS)}")
+    if not 0 < call.scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {call.scale}")
+    if call.is_causal and queries > keys:
+        raise ValueError(f"under is_causal the queries are the last positions, but {queries} exceed the {keys} keys")
+    if (call.attn_mask is not None or call.dropout_p) and not isinstance(method, Exact):
+        raise ValueError(
+            f"{type(method).__name__} never forms the attention weights, so it takes no attn_mask or dropout_p; "
+            "use key_mask, segment_ids and is_causal, or Exact"
+        )
+    if call.projections is not None and not isinstance(method, Performer):
+        raise ValueError(f"only Performer takes projections, not {type(method).__name__}")
+    if call.state is not None and not (isinstance(method, Performer) and call.is_causal and segment_ids is None):
+        raise ValueError("a state needs Performer, is_causal=True and no segment_ids")
+    if segment_ids is not None:
+        if segment_ids.shape != (call.key.shape[0], keys) or segment_ids.is_floating_point():
+            raise ValueError(f"segment_ids must be integers of shape {[call.key.shape[0], keys]}")
+        if (queries != keys and not call.is_causal) or call.attn_mask is not None:
+            raise ValueError("segment_ids need self-attention (is_causal, or as many queries as keys) and no attn_mask")

@@ -1,0 +1,107 @@
+"""Softmax attention that also returns its log-sum-exp, and the exact merge of such results."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kattn.ops import fused, tiled
+from kattn.ops.runtime import fake_attention, needs_grad, opaque, wide, widen
+
+Partial = tuple[Tensor, Tensor]
+"""Attention over some of the keys: the output [..., Dv] and its log-sum-exp [...]."""
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+    backend: str = "auto",
+) -> Partial:
+    """softmax(scale · query keyᵀ + bias) value, in linear memory, differentiable through both results.
+
+    `bias` is per key, broadcasts to [B, Hkv, Lk] and stays in fp32 or wider. The output has the query's dtype.
+    A row that sees no key gives zeros and a log-sum-exp of minus infinity. `is_causal` needs Lq == Lk.
+    """
+    run = _Attend.apply if needs_grad(query, key, value, key if bias is None else bias) else _attend_forward
+    return run(query, key, value, bias, scale, is_causal, backend)
+
+
+def merge(*parts: Partial) -> Partial:
+    """Attention over the union of disjoint sets of keys, from attention over each."""
+    lses = torch.stack([lse for _, lse in parts])
+    peak = lses.detach().amax(0).clamp(min=torch.finfo(lses.dtype).min)
+    weights = (lses - peak).exp()
+    total = weights.sum(0)
+    safe_total = torch.where(total == 0, 1, total)
+    shares = (weights / safe_total)[..., None]
+    out = parts[0][0] * shares[0]
+    for (part, _), share in zip(parts[1:], shares[1:]):
+        out = torch.addcmul(out, part, share)
+    return out.to(parts[0][0].dtype), torch.where(total == 0, -math.inf, peak + safe_total.log())
+
+
+@opaque(fake_attention)
+def _attend_forward(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, is_causal: bool, backend: str
+) -> tuple[Tensor, Tensor]:
+    q, k, v = widen(query), widen(key), widen(value)
+    # A GPU's fused kernel shares out queries, not keys, so a few rows would leave most of the card idle.
+    few_rows = q.is_cuda and q.shape[:3].numel() < 2**14 and k.shape[2] > 4 * q.shape[2]
+    kernel = fused.forward if fused.supports(q, v) and not few_rows else tiled.forward
+    out, lse = kernel(q, k, v, bias, scale, is_causal)
+    return out.to(query.dtype), lse
+
+
+def _fake_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (query, key, value)] + [key.new_empty(key.shape[:3], dtype=wide(key.dtype))]
+
+
+@opaque(_fake_gradients)
+def _attend_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    scale: float,
+    is_causal: bool,
+    backend: str,
+) -> list[Tensor]:
+    with torch.autocast(query.device.type, enabled=False):
+        q, k, v = widen(query), widen(key), widen(value)
+        *grads, grad_bias = tiled.backward(q, k, v, bias, widen(out), lse, widen(grad_out), grad_lse, scale, is_causal)
+    return [grad.to(x.dtype) for grad, x in zip(grads, (query, key, value))] + [grad_bias]
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        is_causal: bool,
+        backend: str,
+    ) -> Partial:
+        out, lse = _attend_forward(query, key, value, bias, scale, is_causal, backend)
+        ctx.save_for_backward(query, key, value, bias, out, lse)
+        ctx.options = (scale, is_causal, backend)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        *grads, grad_bias = _attend_backward(*saved, grad_out, grad_lse, *ctx.options)
+        return *grads, None if saved[3] is None else grad_bias.sum_to_size(saved[3].shape), None, None, None

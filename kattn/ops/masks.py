@@ -1,0 +1,57 @@
+"""Padding masks: [B, L], true for a real token."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kattn.ops.runtime import can_branch, wide
+
+# Rows with a smaller norm vanish exactly under a weight of zero, forward and backward.
+_HARMLESS_NORM = 1e5
+
+
+def mask_to_bias(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """[B, 1, L]: zero for a real token, minus infinity for padding."""
+    return None if mask is None else torch.where(mask, 0.0, -math.inf).to(wide(dtype))[:, None]
+
+
+def _harmless(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=wide(x.dtype)) < _HARMLESS_NORM
+
+
+def scrub(x: Tensor, mask: Tensor | None, *, keep_harmless: bool = False) -> Tensor:
+    """Clear the padded rows of `x` [B, H, L, D] of NaN and huge values, without a copy if there are none."""
+    if mask is None or (can_branch(x) and _harmless(x.detach().transpose(1, 2)[~mask]).all()):
+        return x
+    keep = mask[:, None, :, None]
+    return torch.where(keep | _harmless(x) if keep_harmless else keep, x, 0)
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero the padded rows of `x` [B, H, L, D], which may be overwritten."""
+    if mask is None:
+        return x
+    if x.requires_grad or not can_branch(x):
+        return torch.where(mask[:, None, :, None], x, 0)
+    rows, positions = (~mask).nonzero(as_tuple=True)
+    x[rows, :, positions] = 0
+    return x
+
+
+def masked_mean(x: Tensor, mask: Tensor | None) -> Tensor:
+    """[B, H, 1, D]: the mean over real tokens of a scrubbed `x`, in fp32 or wider; zero if there are none."""
+    if mask is None:
+        return x.mean(2, keepdim=True, dtype=wide(x.dtype))
+    real = mask[:, None, :, None]
+    return (x * real.to(x.dtype)).sum(2, keepdim=True, dtype=wide(x.dtype)) / real.sum(2, keepdim=True).clamp(min=1)
+
+
+def real_first(mask: Tensor) -> Tensor:
+    """[B, L]: the positions of each row's real tokens in order, then those of its padding."""
+    return mask.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
+
+
+def take_tokens(x: Tensor, positions: Tensor) -> Tensor:
+    """Rows `positions` [B, N] of `x` [B, H, L, D]."""
+    return x[torch.arange(x.shape[0], device=x.device)[:, None], :, positions].transpose(1, 2)
