@@ -4,7 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kattn.hf.conversion import convert as convert
+    from kattn.hf.conversion import layer_status as layer_status
+    from kattn.hf.conversion import restore as restore
+    from kattn.hf.loading import from_pretrained as from_pretrained
+    from kattn.measuring.calibration import calibrate as calibrate
+    from kattn.measuring.measurement import measure as measure
+    from kattn.measuring.measurement import measure_tensors as measure_tensors
+    from kattn.measuring.report import Report as Report
     from kattn.methods.base import CausalState as CausalState
+    from kattn.methods.base import Method as Method
+    from kattn.methods.base import Usage as Usage
+    from kattn.methods.exact import Exact as Exact
+    from kattn.methods.functional import attention as attention
+    from kattn.methods.nystrom import Nystrom as Nystrom
+    from kattn.methods.performer import Performer as Performer
+    from kattn.methods.refined import Refined as Refined
+    from kattn.methods.spelling import parse_method as parse_method
+    from kattn.nn.attention import Attention as Attention
 
 _EXPORTS = {
     "kattn.methods.base": ["CausalState", "Method", "Usage"],
@@ -15,11 +32,10 @@ _EXPORTS = {
     "kattn.methods.refined": ["Refined"],
     "kattn.methods.spelling": ["parse_method"],
     "kattn.nn.attention": ["Attention"],
-    "kattn.nn.mechanism": ["redraw"],
     "kattn.hf.conversion": ["convert", "layer_status", "restore"],
     "kattn.hf.loading": ["from_pretrained"],
     "kattn.measuring.calibration": ["calibrate"],
-    "kattn.measuring.measurement": ["measure"],
+    "kattn.measuring.measurement": ["measure", "measure_tensors"],
     "kattn.measuring.report": ["Report"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from kattn.ops.attend import Partial
+from kattn.ops.runtime import widen
 
 
 @dataclass
@@ -20,12 +20,18 @@ class CausalState:
 
 @dataclass
 class Usage:
-    """Counts of how `Refined` did its work, added to by every call that is given it."""
+    """Counts of how `Refined` did its work, added to by every call that is given it. Each head counts apart."""
 
     queries: int = 0
     exact_queries: int = 0  # those that saw no landmark
     keys: int = 0  # exact keys and landmarks attended to, over all queries
     visible_keys: int = 0  # what exact attention would have attended to
+
+    def add_exact(self, queries: int, keys: int) -> None:
+        self.queries += queries
+        self.exact_queries += queries
+        self.keys += keys
+        self.visible_keys += keys
 
     @property
     def exact_share(self) -> float:
@@ -56,6 +62,12 @@ class Call:
     dropout_p: float = 0.0
     usage: Usage | None = None
 
+    def widened(self) -> "Call":
+        """In fp32 or wider, except on a GPU, whose kernels accumulate in fp32 themselves."""
+        if self.query.is_cuda:
+            return self
+        return dataclasses.replace(self, query=widen(self.query), key=widen(self.key), value=widen(self.value))
+
 
 @dataclass(frozen=True)
 class Method(ABC):
@@ -76,8 +88,8 @@ class Method(ABC):
         """Why the method leaves every such call to exact attention."""
         return None
 
-    def runs_exact(self, queries: int, keys: int, *, is_causal: bool, device: torch.device) -> bool:
-        """Whether calls of this size are left to exact attention."""
+    def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:
+        """Whether calls of this size, dtype and device are left to exact attention."""
         return False
 
     def draw(self, dim: int, index: int = 0) -> Tensor | None:

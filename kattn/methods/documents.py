@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.methods.base import Call
+from kattn.ops.runtime import eager
 
 _BUCKET_RATIO = 1.25  # documents this close in length share a padded batch
 
 
-@torch.compiler.disable
+@eager
 def by_document(run: Callable[[Call], Tensor], call: Call, segment_ids: Tensor) -> Tensor:
     """Tokens of one row with equal ids form a document. The queries are the last positions."""
     batch, length = segment_ids.shape

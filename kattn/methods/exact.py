@@ -20,6 +20,8 @@ class Exact(Method):
 
     def compute(self, call: Call) -> Tensor:
         query, key, value, mask = call.query, call.key, call.value, call.key_mask
+        if call.usage is not None:
+            call.usage.add_exact(*_count(call))
         past = key.shape[2] - query.shape[2]
         is_causal = call.is_causal and query.shape[2] > 1
         if call.attn_mask is None and not is_causal:
@@ -47,6 +49,15 @@ class Exact(Method):
             for part in (slice(past, None), slice(0, past))[: 2 if past else 1]
         ]
         return merge(*parts)[0] if past else parts[0][0]
+
+
+def _count(call: Call) -> tuple[int, int]:
+    """How many queries are wanted, and how many keys they see in all."""
+    batch, heads, queries, _ = call.query.shape
+    real = torch.ones(batch, call.key.shape[2], dtype=torch.bool) if call.key_mask is None else call.key_mask.cpu()
+    seen = real.cumsum(1)[:, -queries:] if call.is_causal else real.sum(1, keepdim=True).expand(batch, queries)
+    seen = seen if call.query_mask is None else seen[call.query_mask.cpu()]
+    return heads * seen.numel(), heads * int(seen.sum())
 
 
 def _dense_mask(call: Call) -> Tensor:

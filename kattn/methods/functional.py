@@ -12,8 +12,8 @@ from kattn.methods.documents import by_document
 from kattn.methods.exact import Exact
 from kattn.methods.performer import Performer
 from kattn.methods.spelling import MethodLike, parse_method
-from kattn.ops.masks import scrub, zero_padding
-from kattn.ops.runtime import can_branch, widen
+from kattn.ops.masks import checked_mask, scrub, zero_padding
+from kattn.ops.runtime import can_branch
 
 BACKENDS = ("auto", "torch")
 
@@ -69,8 +69,8 @@ def attention(
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
     _check_tensors(query, key, value)
     same_masks = query_mask is key_mask
-    key_mask = _checked_mask("key_mask", key_mask, key)
-    query_mask = key_mask if same_masks and query.shape[2] == key.shape[2] else _checked_mask("query_mask", query_mask, query)
+    key_mask = checked_mask("key_mask", key_mask, key)
+    query_mask = key_mask if same_masks and query.shape[2] == key.shape[2] else checked_mask("query_mask", query_mask, query)
     pooled_mask = key_mask if query_mask is None and query.shape[2] == key.shape[2] else query_mask
     call = Call(
         query,
@@ -99,20 +99,17 @@ def attention(
 
 
 def _run(method: Method, call: Call) -> Tensor:
-    dtype = call.query.dtype
     if method.exact_reason(independent_queries=call.independent_queries) or method.runs_exact(
-        call.query.shape[2], call.key.shape[2], is_causal=call.is_causal, device=call.query.device
+        call.query, call.key, is_causal=call.is_causal
     ):
         method = Exact()
-    tensors = (
-        scrub(call.query, call.pooled_mask, keep_harmless=call.query_mask is not call.pooled_mask),
-        scrub(call.key, call.key_mask),
-        scrub(call.value, call.key_mask),
+    scrubbed = dataclasses.replace(
+        call,
+        query=scrub(call.query, call.pooled_mask, keep_harmless=call.query_mask is not call.pooled_mask),
+        key=scrub(call.key, call.key_mask),
+        value=scrub(call.value, call.key_mask),
     )
-    # CPUs gain little from half precision here, and landmarks and features lose by it.
-    query, key, value = tensors if call.query.is_cuda or isinstance(method, Exact) else map(widen, tensors)
-    out = method.compute(dataclasses.replace(call, query=query, key=key, value=value))
-    return zero_padding(out.to(dtype), call.query_mask)
+    return zero_padding(method.compute(scrubbed).to(call.query.dtype), call.query_mask)
 
 
 def _drop_if_full(mask: Tensor | None) -> Tensor | None:
@@ -135,20 +132,6 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor) -> None:
     else:
         return
     raise ValueError(f"{problem}; got " + ", ".join(f"{list(x.shape)} {x.dtype} {x.device}" for x in (query, key, value)))
-
-
-def _checked_mask(name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    if mask.shape != (x.shape[0], x.shape[2]):
-        raise ValueError(
-            f"{name} must have shape {[x.shape[0], x.shape[2]]}, not {list(mask.shape)}; "
-            "for a dense mask or bias, use Exact with attn_mask"
-        )
-    checkable = mask.dtype != torch.bool and not torch.compiler.is_compiling()
-    if checkable and (mask.is_floating_point() or can_branch(mask)) and ((mask != 0) & (mask != 1)).any():
-        raise ValueError(f"{name} must be true or 1 for a real token and false or 0 for padding, not an additive mask")
-    return mask.to(x.device, torch.bool)
 
 
 def _check_options(method: Method, call: Call, segment_ids: Tensor | None) -> None:

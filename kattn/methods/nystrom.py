@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kattn.kernels.segments import segment_means
+from kattn.kernels.segments import Segments
 from kattn.kernels.solves import iterative_pinv
 from kattn.methods.base import Call, Method
 from kattn.ops.attend import attend
-from kattn.ops.masks import mask_to_bias, real_first, take_tokens
-from kattn.ops.runtime import can_branch, in_slabs, needs_grad, wide, widen
+from kattn.ops.masks import mask_to_bias, take_tokens
+from kattn.ops.runtime import can_branch, in_slabs, needs_grad
 
 
 @dataclass(frozen=True)
@@ -41,33 +41,33 @@ class Nystrom(Method):
     def exact_reason(self, *, independent_queries: bool) -> str | None:
         return "Nystrom pools queries, which would leak across a decoder's positions" if independent_queries else None
 
-    def runs_exact(self, queries: int, keys: int, *, is_causal: bool, device: torch.device) -> bool:
-        return min(queries, keys) <= self.landmarks
+    def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:
+        return min(query.shape[2], key.shape[2]) <= self.landmarks
 
     def compute(self, call: Call) -> Tensor:
-        query, key, value, mask, count = call.query, call.key, call.value, call.key_mask, self.landmarks
-        group = query.shape[1] // key.shape[1]
+        call = call.widened()
+        mask, count, group = call.key_mask, self.landmarks, call.query.shape[1] // call.key.shape[1]
 
         def by_query_head(x: Tensor) -> Tensor:
             return x if group == 1 else x.repeat_interleave(group, 1)
 
-        query_marks = segment_means(query, call.pooled_mask, count)
-        key_marks = by_query_head(segment_means(key, mask, count))
+        segments = Segments(call.key, mask, count)
+        alike = call.pooled_mask is mask and call.query.shape[2] == call.key.shape[2]
+        query, query_marks = (segments if alike else Segments(call.query, call.pooled_mask, count)).tap(call.query)
+        (key, key_marks), (value, value_marks) = segments.tap(call.key), segments.tap(call.value)
+        key_marks, value_marks = by_query_head(key_marks), by_query_head(value_marks)
         bias = mask_to_bias(mask, key.dtype)
         summary, _ = attend(query_marks, key, value, bias, scale=call.scale, backend=call.backend)
 
-        logits = query_marks @ key_marks.mT * call.scale
-        mean = by_query_head(_mean(value, mask))
-        # A row with too few tokens for its landmarks is replaced below, so nothing here needs a mask.
-        weights = mean + iterative_pinv(logits.softmax(-1), self.iterations) @ (summary - mean)
-        marks_bias = None
-        if mask is not None:
-            # With no more keys than landmarks, the landmarks are the keys: give them their own values.
-            real = mask.sum(1, keepdim=True)
-            marks_bias = mask_to_bias(torch.arange(count, device=key.device) < real, key.dtype)
-            if not can_branch(real) or real.min() <= count:
-                own = by_query_head(widen(take_tokens(value, real_first(mask)[:, :count])))
-                weights = torch.where(real[:, :, None, None] <= count, own, weights)
+        # A row with too few tokens for its landmarks is replaced below, so the solve needs no mask.
+        real = segments.sizes.sum(2, keepdim=True)
+        mean = (value_marks * (segments.sizes / real.clamp(min=1))).sum(2, keepdim=True)
+        kernel = (query_marks @ key_marks.mT * call.scale).softmax(-1)
+        weights, marks_bias = mean + iterative_pinv(kernel, self.iterations) @ (summary - mean), None
+        if mask is not None and (not can_branch(real) or real.min() <= count):
+            # With no more keys than landmarks, the landmarks are the keys, and get their own values.
+            weights = torch.where(real <= count, value_marks, weights)
+            marks_bias = mask_to_bias(segments.sizes[:, 0, :, 0] > 0, key.dtype)
         out, _ = attend(query, key_marks, weights, marks_bias, scale=call.scale, backend=call.backend)
 
         if call.pooled_mask is not None and call.pooled_mask is not mask:
@@ -78,10 +78,6 @@ class Nystrom(Method):
                 own = take_tokens(summary, (ranks - 1).clamp(0, count - 1))
                 out = torch.where(few[:, None, :, None], own.to(out.dtype), out)
         return _clamp_to_values(out, value, bias)
-
-
-def _mean(value: Tensor, mask: Tensor | None) -> Tensor:
-    return value.mean(2, keepdim=True, dtype=wide(value.dtype)) if mask is None else segment_means(value, mask, 1)
 
 
 def _value_range(value: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:

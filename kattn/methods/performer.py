@@ -45,7 +45,7 @@ class Performer(Method):
         else:
             # A copy, because DDP rewrites buffers in place between a forward pass and its backward pass.
             projections = call.projections.to(call.key.device, dtype, copy=True)
-        return (_causal if call.is_causal else _bidirectional)(call, projections)
+        return (_causal if call.is_causal else _bidirectional)(call.widened(), projections)
 
 
 def _summarise(call: Call, projections: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Partial:
@@ -72,7 +72,7 @@ def _bidirectional(call: Call, projections: Tensor) -> Tensor:
 
 
 def _causal(call: Call, projections: Tensor) -> Tensor:
-    def extend(summary: Partial | None, tokens: slice) -> Partial:
+    def extend(summary: "Partial | None", tokens: slice) -> Partial:
         mask = None if call.key_mask is None else call.key_mask[:, tokens]
         more = _summarise(call, projections, call.key[:, :, tokens], call.value[:, :, tokens], mask)
         return more if summary is None else merge(summary, more)

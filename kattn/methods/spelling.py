@@ -9,8 +9,9 @@ from kattn.methods.base import Method
 from kattn.methods.exact import Exact
 from kattn.methods.nystrom import Nystrom
 from kattn.methods.performer import Performer
+from kattn.methods.refined import Refined
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Exact, Performer, Nystrom)}
+METHODS: dict[str, type[Method]] = {method.name: method for method in (Exact, Performer, Nystrom, Refined)}
 
 MethodLike = Method | str | Mapping[str, Any]
 
@@ -47,6 +48,6 @@ def _option(item: str) -> tuple[str, Any]:
     if not equals:
         raise ValueError(f"write a method's options as name=value, not {item!r}")
     try:
-        return name, ast.literal_eval(text)
+        return name, ast.literal_eval(text.capitalize())  # true and none, as well as True and None
     except (ValueError, SyntaxError):
         return name, text

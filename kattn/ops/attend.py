@@ -75,10 +75,11 @@ def _attend_backward(
     scale: float,
     is_causal: bool,
     backend: str,
+    wanted: list[bool],
 ) -> list[Tensor]:
     with torch.autocast(query.device.type, enabled=False):
         q, k, v = widen(query), widen(key), widen(value)
-        *grads, grad_bias = tiled.backward(q, k, v, bias, widen(out), lse, widen(grad_out), grad_lse, scale, is_causal)
+        *grads, grad_bias = tiled.backward(q, k, v, bias, widen(out), lse, widen(grad_out), grad_lse, scale, is_causal, wanted)
     return [grad.to(x.dtype) for grad, x in zip(grads, (query, key, value))] + [grad_bias]
 
 
@@ -103,5 +104,5 @@ class _Attend(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        *grads, grad_bias = _attend_backward(*saved, grad_out, grad_lse, *ctx.options)
+        *grads, grad_bias = _attend_backward(*saved, grad_out, grad_lse, *ctx.options, list(ctx.needs_input_grad[:4]))
         return *grads, None if saved[3] is None else grad_bias.sum_to_size(saved[3].shape), None, None, None

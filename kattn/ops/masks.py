@@ -11,6 +11,21 @@ from kattn.ops.runtime import can_branch, wide
 _HARMLESS_NORM = 1e5
 
 
+def checked_mask(name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
+    """A user's mask for the tokens of `x` [B, H, L, D], as booleans on its device."""
+    if mask is None:
+        return None
+    if mask.shape != (x.shape[0], x.shape[2]):
+        raise ValueError(
+            f"{name} must have shape {[x.shape[0], x.shape[2]]}, not {list(mask.shape)}; "
+            "for a dense mask or bias, use Exact with attn_mask"
+        )
+    checkable = mask.dtype != torch.bool and not torch.compiler.is_compiling()
+    if checkable and (mask.is_floating_point() or can_branch(mask)) and ((mask != 0) & (mask != 1)).any():
+        raise ValueError(f"{name} must be true or 1 for a real token and false or 0 for padding, not an additive mask")
+    return mask.to(x.device, torch.bool)
+
+
 def mask_to_bias(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """[B, 1, L]: zero for a real token, minus infinity for padding."""
     return None if mask is None else torch.where(mask, 0.0, -math.inf).to(wide(dtype))[:, None]
@@ -22,8 +37,12 @@ def _harmless(x: Tensor) -> Tensor:
 
 def scrub(x: Tensor, mask: Tensor | None, *, keep_harmless: bool = False) -> Tensor:
     """Clear the padded rows of `x` [B, H, L, D] of NaN and huge values, without a copy if there are none."""
-    if mask is None or (can_branch(x) and _harmless(x.detach().transpose(1, 2)[~mask]).all()):
+    if mask is None:
         return x
+    if can_branch(x):
+        suspects = x.detach() if x.numel() < 2**20 else x.detach().transpose(1, 2)[~mask]  # picking has its own cost
+        if torch.linalg.vector_norm(suspects) < _HARMLESS_NORM:
+            return x
     keep = mask[:, None, :, None]
     return torch.where(keep | _harmless(x) if keep_harmless else keep, x, 0)
 

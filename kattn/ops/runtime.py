@@ -86,6 +86,16 @@ def opaque(fake: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
+def eager(fn: F) -> F:
+    """Keep torch.compile out of a function whose shapes depend on the data, without importing it up front."""
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> Any:
+        return (torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn)(*args)
+
+    return cast(F, call)
+
+
 def fake_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     rows = query.shape[:-1]
     return query.new_empty(*rows, value.shape[-1]), query.new_empty(rows, dtype=wide(query.dtype))

@@ -44,7 +44,7 @@ def scan(
         past = value.new_zeros(*shape, value.shape[-1], dtype=dtype), key.new_full(shape, -math.inf, dtype=dtype)
     if bias is None:
         bias = key.new_zeros(1, 1, key.shape[2], dtype=dtype)
-    return _Scan.apply(query, key, value, projections, bias, *past, scale, backend)
+    return _Scan.apply(query, key, value, projections, bias, past[0], past[1], scale, backend)
 
 
 @dataclass

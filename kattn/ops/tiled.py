@@ -59,8 +59,9 @@ def backward(
     grad_lse: Tensor,
     scale: float,
     is_causal: bool,
+    wanted: list[bool],
 ) -> list[Tensor]:
-    """Gradients of query, key, value and a bias of shape [B, Hkv, Lk]."""
+    """Gradients of query, key, value and a bias of shape [B, Hkv, Lk]. Those not `wanted` are left zero."""
     lse = lse.masked_fill(lse == -math.inf, math.inf) * LOG2E  # a row that saw no key weighs nothing
     grad_query, grad_key, grad_value = (torch.zeros_like(x) for x in (query, key, value))
     query, grouped_grad, out, lse, grad_out, grad_lse = (
@@ -81,8 +82,10 @@ def backward(
             weights = logits.sub_(lse[mine].flatten(2)[..., None]).exp2_()
             grad_value[seen].add_(weights.mT @ grad)
             grad_logits = weights.mul_((grad @ value[seen].mT).sub_(baseline))
-            grouped_grad[mine].add_((grad_logits @ key[seen]).view(scaled.shape), alpha=scale)
-            grad_key[seen].add_(grad_logits.mT @ scaled.flatten(2, 3), alpha=1 / LOG2E)
-            if bias is not None:
+            if wanted[0]:
+                grouped_grad[mine].add_((grad_logits @ key[seen]).view(scaled.shape), alpha=scale)
+            if wanted[1]:
+                grad_key[seen].add_(grad_logits.mT @ scaled.flatten(2, 3), alpha=1 / LOG2E)
+            if wanted[3]:
                 grad_bias[seen].add_(grad_logits.sum(2))
     return [grad_query, grad_key, grad_value, grad_bias]

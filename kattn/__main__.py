@@ -1,0 +1,3 @@
+from kattn.cli import main
+
+raise SystemExit(main())

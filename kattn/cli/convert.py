@@ -1,0 +1,80 @@
+"""`kattn convert`."""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from kattn.cli import common
+
+
+def add_parser(commands: Any) -> None:
+    summary = "replace a model's attention and save it"
+    parser = commands.add_parser("convert", help=summary, description=summary.capitalize() + ".")
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--method", help=common.METHOD_HELP + " (default: refined)")
+    parser.add_argument("--layer", nargs=2, action="append", default=[], metavar=("PATTERN", "METHOD"), help="another method for the layers whose path matches")
+    parser.add_argument("--max-error", type=float, metavar="E", help="calibrate refined to this error on the sample; give --image or --audio at least twice")
+    common.add_sample_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    from rich.console import Console
+
+    from kattn.methods.spelling import parse_method
+
+    # The first matching pattern wins, so the general method comes last.
+    methods = {pattern: parse_method(spelling) for pattern, spelling in arguments.layer}
+    methods.setdefault("*", parse_method(arguments.method or "refined"))
+    with common.progress() as progress, warnings.catch_warnings(record=True) as notices:
+        from kattn.hf.conversion import convert, layer_status
+        from kattn.measuring import samples, tables
+        from kattn.measuring.calibration import calibrate
+
+        if arguments.max_error is None:
+            model = convert(samples.load_model(arguments.model, dtype="auto"), methods)
+            headers, rows = [], [(status, ()) for status in layer_status(model)]
+        else:
+            model, inputs = common.load_model_and_samples(arguments, 2, "auto")
+            results = calibrate(model, inputs, arguments.max_error, progress=progress)
+            headers, rows = ["tuned\nerror", "checked\nerror"], [(status, errors) for status, *errors in results]
+        progress("saving")
+        _save(model, arguments.model, arguments.output)
+    cells = [[s.path, str(s.method), s.reason or "", *("" if e is None else f"{e:.3f}" for e in errors)] for s, errors in rows]
+    Console().print(tables.table(arguments.model, ["layer", "method", "stays exact because", *headers], cells, left=3))
+    for notice in notices:
+        print(f"kattn: {notice.message}", file=sys.stderr)
+    print(f"Saved. Load it with kattn.from_pretrained({str(arguments.output)!r}).")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    output = arguments.output
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ValueError(f"{output} already exists and is not an empty folder")
+    has_sample = any((arguments.text, arguments.image, arguments.audio, arguments.dataset))
+    if has_sample != (arguments.max_error is not None):
+        raise ValueError("--max-error and a sample (--text, --image, --audio or --dataset) go together")
+    if has_sample and (arguments.method or arguments.layer):
+        raise ValueError("--max-error chooses each layer's method, so it takes no --method or --layer")
+
+
+def _save(model: Any, name: str, output: Path) -> None:
+    """The model with its tokenizer or processor. The config comes last, so a folder that loads is whole."""
+    import transformers
+
+    output = output.resolve()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
+        folder = Path(scratch, "model")
+        model.save_pretrained(folder)
+        with contextlib.suppress(OSError, ValueError):  # a model may have none
+            transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
+        output.mkdir(exist_ok=True)
+        for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(output / file.name)

@@ -1,0 +1,78 @@
+"""`kattn measure`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from kattn.cli import common
+
+DEFAULT_MODEL = "answerdotai/ModernBERT-base"
+
+
+def add_parser(commands: Any) -> None:
+    summary = "measure error, time and memory against exact attention"
+    parser = commands.add_parser("measure", help=summary, description=summary.capitalize() + ".")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    sources = common.add_sample_options(parser)
+    sources.add_argument("--tensors", type=Path, metavar="FILE", help="safetensors with query, key and value; no model")
+    parser.add_argument("--causal", action="store_true", help="with --tensors: causal attention")
+    parser.add_argument("--method", action="extend", nargs="+", help=common.METHOD_HELP)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the model")
+    parser.add_argument("--seeds", type=common.at_least(1), default=3, metavar="N", help="draws of a random method")
+    parser.add_argument("--sweep", action="store_true", help="also other numbers of features and landmarks, and tolerances")
+    parser.add_argument("--recall", type=common.at_least(1), nargs="?", const=20, default=0, metavar="N", help="plant N numbers and ask for them")
+    parser.add_argument("--layers", action="store_true", help="also print each layer")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure, by layer and head")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="write plots of error by size, time and head")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    from rich.console import Console
+
+    from kattn.methods.spelling import parse_method
+
+    methods = arguments.method and [parse_method(spelling) for spelling in arguments.method]
+    with common.progress() as progress:
+        from kattn.measuring import tables
+        from kattn.measuring.measurement import measure, measure_tensors
+
+        options = {"seeds": arguments.seeds, "sweep": arguments.sweep}
+        if arguments.tensors:
+            from kattn.data.files import read_tensors
+
+            common.check_device(arguments.device)
+            tensors = read_tensors(arguments.tensors, arguments.device)
+            report = measure_tensors(**tensors, methods=methods, is_causal=arguments.causal, **options)
+        else:
+            arguments.model = arguments.model or DEFAULT_MODEL
+            model, (inputs,) = common.load_model_and_samples(arguments, 1, arguments.dtype)
+            report = measure(model, inputs, methods, recall=arguments.recall, progress=progress, **options)
+            tokens = inputs["input_ids"].shape[1] if "input_ids" in inputs else None
+            if arguments.length and tokens and tokens < arguments.length:
+                report.notes.append(f"the text has only {tokens:,} of the {arguments.length:,} tokens asked for")
+    console = Console()
+    if arguments.layers:
+        console.print(tables.by_layer(report))
+    console.print(report)
+    if arguments.json:
+        report.save_json(arguments.json)
+    if arguments.plots:
+        print("plots:", *report.save_plots(arguments.plots))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    if arguments.tensors and (arguments.model or arguments.length or arguments.recall):
+        raise ValueError("--tensors takes no MODEL, --length or --recall")
+    if arguments.causal and not arguments.tensors:
+        raise ValueError("--causal goes with --tensors; a model knows whether it is causal")
+    if len(arguments.image or arguments.audio or []) > 1:
+        raise ValueError("measure one image or sound at a time")
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise ValueError(f"cannot write {arguments.json}: it is a folder, or its folder does not exist")
+    if arguments.json and arguments.json.resolve() in [p.resolve() for p in (arguments.text, arguments.tensors) if p]:
+        raise ValueError(f"--json would overwrite the input {arguments.json}")
+    if arguments.plots and arguments.plots.is_file():
+        raise ValueError(f"cannot write plots into {arguments.plots}: it is a file")

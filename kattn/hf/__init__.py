@@ -1,0 +1,1 @@
+"""Replacing attention in HuggingFace models."""

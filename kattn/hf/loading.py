@@ -1,0 +1,92 @@
+"""Loading a saved conversion."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from kattn.hf.conversion import FORMAT, MARKER, LayerStatus, install, mechanism_of
+from kattn.hf.layers import find_layers
+from kattn.methods.spelling import parse_method
+
+_PROJECTIONS = ".kattn.projections_"
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+
+def is_converted(config: Any) -> bool:
+    """Whether a config, fresh from disk, belongs to a converted model."""
+    return config._attn_implementation == MARKER
+
+
+def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
+    """What a converted model's `save_pretrained` wrote, in its saved class and still converted.
+
+    `model_class` is for classes outside transformers. `options` (`dtype`, `device_map`, ...) go to its
+    `from_pretrained`. No code from the saved model runs.
+    """
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    if isinstance(path, os.PathLike) and not Path(path).is_dir():
+        raise FileNotFoundError(f"no such folder: {path}")
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False, **hub)
+    if not is_converted(config):
+        raise ValueError(f"{path} is not a converted model; load it with transformers and call kattn.convert")
+    record = getattr(config, "kattn", None)
+    if record is None:
+        raise ValueError(f"{path} holds only a part of a converted model; save the model that kattn.convert was given")
+    if record["format"] > FORMAT:
+        raise ValueError(f"{path} is in kattn's format {record['format']}, but this kattn reads up to {FORMAT}; upgrade it")
+    plan = [LayerStatus(entry["path"], parse_method(entry["method"]), entry["reason"]) for entry in record["layers"]]
+    config._attn_implementation = options.pop("attn_implementation", "eager" if record["eager"] else None)
+
+    model = _load_stock(model_class or _saved_class(config), path, config=config, use_safetensors=True, **hub, **options)
+    layers = find_layers(model)
+    if len(layers) != len(plan):
+        raise ValueError(f"{path} describes {len(plan)} attention layers, but {type(model).__name__} has {len(layers)}")
+    # Matched by order, as paths change with the class and the version of transformers.
+    install(model, [status._replace(path=layer.path) for layer, status in zip(layers, plan)])
+    saved = _saved_projections(path, hub)
+    for index, layer in enumerate(layers):
+        mechanism = mechanism_of(layer)
+        if mechanism is not None and getattr(mechanism, mechanism.buffer) is not None:
+            if index not in saved:
+                raise ValueError(f"{path} lacks the projections of {layer.path}")
+            mechanism.set_projections(saved[index])
+    return model
+
+
+def _saved_class(config: Any) -> Any:
+    name = (config.architectures or [""])[0]
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise ValueError(f"the saved class {name!r} is not one of transformers' models; pass it as model_class")
+    return found
+
+
+def _load_stock(model_class: Any, path: Any, **options: Any) -> Any:
+    # The projections load afterwards, so transformers should not report them as unexpected.
+    name = "_keys_to_ignore_on_load_unexpected"
+    ignored = getattr(model_class, name, None)
+    setattr(model_class, name, [*(ignored or []), _PROJECTIONS])
+    try:
+        return model_class.from_pretrained(path, **options)
+    finally:
+        setattr(model_class, name, ignored)
+
+
+def _saved_projections(path: Any, hub: dict[str, Any]) -> dict[int, Tensor]:
+    """Read apart from the weights, which `dtype` would round."""
+    names = {SAFE_WEIGHTS_NAME}
+    if not cached_file(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False, **hub):
+        index = json.loads(Path(cached_file(path, SAFE_WEIGHTS_INDEX_NAME, **hub)).read_text(encoding="utf-8"))
+        names = {name for key, name in index["weight_map"].items() if _PROJECTIONS in key}
+    found = {}
+    for name in names:
+        with safe_open(cached_file(path, name, **hub), "pt") as file:
+            keys = [key for key in file.keys() if _PROJECTIONS in key]  # noqa: SIM118
+            found |= {int(key.rpartition("_")[2]): file.get_tensor(key).clone() for key in keys}
+    return found

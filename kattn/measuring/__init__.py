@@ -1,0 +1,1 @@
+"""Measuring error, time and memory against exact attention."""

@@ -1,0 +1,47 @@
+"""Copies of a model to measure on, so that the user's own is never touched."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from kattn.hf.conversion import install, make_plan, mechanism_of
+from kattn.hf.layers import find_layers
+from kattn.methods.exact import Exact
+
+
+def twin(model: nn.Module) -> Any:
+    """A copy in eval mode that shares the model's tensors."""
+    return copy.deepcopy(model, {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}).eval()
+
+
+def observed_twin(model: nn.Module, observer: Callable[..., Tensor]) -> Any:
+    """A twin with exact attention that calls `observer(layer, query, key, value, options, exact)` in each layer."""
+    model = twin(model)
+    install(model, make_plan(find_layers(model), Exact()))
+    for layer in find_layers(model):
+        mechanism: Any = mechanism_of(layer)
+        mechanism.observer, mechanism.separate = functools.partial(observer, layer), True
+    return model
+
+
+def as_batch(model: nn.Module, inputs: Any) -> dict[str, Any]:
+    """A model's keyword arguments, on its device. A lone tensor is its first argument."""
+    if isinstance(inputs, Tensor):
+        inputs = {getattr(model, "main_input_name", ""): inputs}
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a tensor or a tokenizer's or processor's output, not {type(inputs).__name__}")
+    if not any(isinstance(x, Tensor) and x.numel() for x in inputs.values()):
+        raise ValueError("inputs hold no tensor with anything in it; a tokenizer needs return_tensors='pt'")
+    weight = next(model.parameters())
+    return {
+        name: x.to(weight.device, weight.dtype if x.is_floating_point() else None) if isinstance(x, Tensor) else x
+        for name, x in inputs.items()
+    }
+
+
+def call(model: nn.Module, batch: dict[str, Any]) -> Any:
+    return model(batch[""]) if "" in batch else model(**batch)

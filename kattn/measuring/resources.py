@@ -1,0 +1,73 @@
+"""Time and peak memory of a call."""
+
+import platform
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+T = TypeVar("T")
+
+
+def clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def timed(fn: Callable[[], T], device: torch.device, at_least: float = 0.05) -> tuple[T, float]:
+    """The result and the best time in seconds, repeating a quick call until `at_least` seconds or 20 runs."""
+    times: list[float] = []
+    while not times or (sum(times) < at_least and len(times) < 20):
+        start = clock(device)
+        result = fn()
+        times.append(clock(device) - start)
+    return result, min(times)
+
+
+def peak_bytes(fn: Callable[[], Any], device: torch.device) -> int:
+    """The most memory that `fn` held at once, its result included and its inputs not."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        fn()
+        return torch.cuda.max_memory_allocated(device) - before
+    with _Allocations() as allocations:
+        fn()
+    return allocations.peak
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the storage of every tensor made. Unlike the process's size, that is exact and repeatable."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
+            if storage.data_ptr() not in given:
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _release(self, size: int) -> None:
+        self.live -= size
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)

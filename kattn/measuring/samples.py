@@ -1,0 +1,90 @@
+"""Loading a model by name, and turning a text, an image or a sound into its inputs."""
+
+import inspect
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kattn.data.files import read_audio
+from kattn.hf.loading import from_pretrained, is_converted
+
+DEFAULT_LENGTH = 8192
+CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages, so that only the start of a huge file is read
+
+
+def load_config(name: str) -> Any:
+    if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not Path(name).is_dir():
+        raise FileNotFoundError(f"no such model folder: {name}")
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, *, device: str = "cpu", dtype: str = "float32", **options: Any) -> Any:
+    """A stock or converted model, in the class it was saved in."""
+    config = load_config(name)
+    if is_converted(config):
+        return from_pretrained(name, dtype=dtype).to(device)
+    saved = getattr(transformers, (config.architectures or [""])[0], None)
+    loader = saved if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel) else transformers.AutoModel
+    return loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options).to(device)
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{name} has no tokenizer")
+    return tokenizer
+
+
+def input_kind(config: Any) -> str:
+    """ "text", "image" or "audio"."""
+    try:
+        name = transformers.MODEL_MAPPING[type(config)].main_input_name
+    except (KeyError, AttributeError):
+        return "text"
+    return {"pixel_values": "image", "input_features": "audio", "input_values": "audio"}.get(name, "text")
+
+
+def text_length(config: Any, length: int | None) -> int:
+    """`length`, or by default as many tokens as the model takes, up to DEFAULT_LENGTH."""
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and "roberta" in config.model_type:
+        limit -= config.pad_token_id + 1  # its positions start after the padding index
+    if length is not None and limit and length > limit:
+        raise ValueError(f"a length of {length} is beyond the model's {limit} positions")
+    return length or min(limit or 512, DEFAULT_LENGTH)
+
+
+def text_windows(tokenizer: Any, text: str, length: int, count: int = 1) -> list[dict[str, Any]]:
+    """`count` consecutive windows of `length` tokens, or equal shorter ones if the text runs out."""
+    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+    step = min(length, len(offsets) // count)
+    if step < 2:
+        raise ValueError(f"the text is too short: it has {len(offsets)} tokens")
+    edges = [0, *(offsets[n * step - 1][1] for n in range(1, count)), len(text)]
+    options = {"truncation": True, "max_length": length, "return_tensors": "pt", "return_token_type_ids": False}
+    return [dict(tokenizer(text[start:stop], **options)) for start, stop in zip(edges, edges[1:])]
+
+
+def image_inputs(name: str, model: Any, image: Any, length: int | None) -> dict[str, Any]:
+    """At the model's own size, or resized to a square of about `length` patches."""
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    if length is None:
+        return dict(processor(image, return_tensors="pt"))
+    patch = getattr(model.config, "patch_size", None)
+    if not isinstance(patch, int):
+        raise ValueError("this model has no patch size, so its length cannot be set")
+    side = max(round(math.sqrt(length)), 1) * patch
+    inputs = dict(processor(image.resize((side, side)), do_resize=False, do_center_crop=False, return_tensors="pt"))
+    if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
+        inputs["interpolate_pos_encoding"] = True
+    return inputs
+
+
+def audio_inputs(name: str, path: Path) -> dict[str, torch.Tensor]:
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+    rate = extractor.sampling_rate
+    return dict(extractor(read_audio(path, rate), sampling_rate=rate, return_tensors="pt"))

@@ -1,0 +1,189 @@
+"""Refined's attention to clustered keys: which clusters each query sees exactly, and the result.
+
+Tensors are [N, Lq, ...] for N key heads; the queries of a group of heads are simply more queries. They come scaled.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kattn.kernels.clusters import Clusters
+from kattn.methods.base import Usage
+from kattn.ops.attend import Partial, attend, merge
+from kattn.ops.fused import inner_products
+from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
+
+# Refining a cluster of n keys takes as long as exact attention to _PER_KEY · n + _PER_PAIR keys.
+_PER_KEY, _PER_PAIR = 1.35, 24.0
+
+LADDER = tuple(2 ** (step / 4) for step in range(-16, 5))
+"""The thresholds that a head may get, as multiples of the tolerance."""
+
+from kattn.ops.routed import X
+
+@dataclass(frozen=True)
+class Far:
+    """Keys that queries reach through clusters."""
+
+    key: Tensor  # [N, L, D]
+    value: Tensor  # [N, L, Dv]
+    clusters: Clusters
+    table: Table
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What each threshold of the ladder did to some probe queries, against their exact output."""
+
+    errors: Tensor  # [N, T]: squared, summed over the probes
+    norms: Tensor  # [N, 1]: of the exact outputs, likewise
+    cost: Tensor  # [N, T]: as a share of exact attention's
+
+    def after(self, earlier: "Trial | None") -> "Trial":
+        """With a fading memory of `earlier` probes."""
+        if earlier is None:
+            return self
+        return Trial(self.errors + 0.7 * earlier.errors, self.norms + 0.7 * earlier.norms, self.cost)
+
+    def best(self, tolerance: float) -> tuple[Tensor, Tensor]:
+        """[N] each: the loosest threshold that meets `tolerance`, or zero if none does, and its cost."""
+        steps = (self.errors <= tolerance**2 * self.norms).cumprod(1).sum(1)
+        thresholds = self.errors.new_tensor([0, *LADDER]) * tolerance
+        return thresholds[steps], F.pad(self.cost, (1, 0), value=1.0).gather(1, steps[:, None])[:, 0]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Partial:
+    out, lse = attend(query[None], key[None], value[None], None if bias is None else bias[None], scale=1.0)
+    return out[0], lse[0]
+
+
+def _with_near(near: Partial | None, far: Partial) -> Partial:
+    return far if near is None else merge(near, far)
+
+
+def _score_factors(query: Tensor, clusters: Clusters, estimate: Partial) -> tuple[Tensor, Tensor, Tensor]:
+    """rows, columns and offsets, whose rows columnsᵀ + offsets [N, C, Lq] is the log of a landmark's likely error.
+
+    That is its weight × the spread of its logits × the spread of its values, over the size of the query's output.
+    The weight allows for one key standing out, and large clusters are marked down for their cost.
+    """
+    residuals = query - clusters.query_mean
+    unusual = torch.linalg.vecdot(residuals @ clusters.scatter, residuals).clamp_(min=1e-6).sqrt_()
+    sizes, variance = clusters.sizes.clamp(min=1).to(query.dtype), clusters.variance
+    standout = torch.minimum(variance / 2, (2 * variance * sizes.log()).sqrt())
+    own = clusters.bias + (variance.clamp(max=1) * clusters.value_spread * 40 / (sizes + 8)).log() / 2
+    rows = torch.cat([clusters.keys, standout[..., None], own.clamp(min=-1e30)[..., None]], -1)
+    columns = torch.cat([query, (unusual * unusual.clamp(min=1))[..., None], torch.ones_like(unusual)[..., None]], -1)
+    size = torch.linalg.vector_norm(estimate[0], dim=-1).clamp_(min=1e-30)
+    return rows, columns, (unusual / size).log_() - estimate[1]
+
+
+def _prices(clusters: Clusters) -> Tensor:
+    return clusters.sizes.to(clusters.keys.dtype) * _PER_KEY + _PER_PAIR
+
+
+@torch.no_grad()
+def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Trial:
+    """Try every threshold on a few queries, at the cost of attending exactly with them."""
+    clusters, (heads, probes, _) = far.clusters, query.shape
+    coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
+    estimate = _with_near(near, coarse)
+    scores = inner_products(*_score_factors(query, clusters, estimate))
+    levels = (query.new_tensor(LADDER) * tolerance).log()
+    refined = (scores.mT[:, :, None] > levels[:, None]).to(query.dtype)  # [N, P, T, C]
+
+    # What refining each cluster adds to a probe's sums, as in `routed_sums`.
+    length = far.key.shape[1] + clusters.keys.shape[1]
+    firsts = landmark_rows(clusters.sizes, far.table)
+    firsts = firsts - firsts[:, :1]
+    logits = torch.baddbmm(far.table.bias[:, None, :length], query, far.table.keys[:, :length].mT)
+    peak = torch.maximum(logits.amax(-1), estimate[1])
+    weights = logits.sub_(peak[..., None]).mul_(1 / math.log(2)).exp2_()
+    marks = firsts[:, None].expand(-1, probes, -1)
+    weights.scatter_(2, marks, -weights.gather(2, marks))
+    rows = torch.arange(length, device=query.device, dtype=torch.int32).repeat(probes)
+    bags = (marks + length * torch.arange(probes, device=query.device)[:, None]).flatten(1).int()
+    values = F.pad(far.table.values[:, :length], (0, 1), value=1.0)
+    gains = torch.stack(
+        [F.embedding_bag(rows, values[n], bags[n], mode="sum", per_sample_weights=weights[n].flatten()) for n in range(heads)]
+    ).unflatten(1, (probes, -1))
+
+    base = (F.pad(estimate[0], (0, 1), value=1.0) * (estimate[1] - peak).exp()[..., None])[:, :, None]
+    tried, exact = (x[..., :-1] / x[..., -1:] for x in (base + refined @ gains, base + gains.sum(2, keepdim=True)))
+    cost = (refined @ _prices(clusters)[:, None, :, None])[..., 0] / far.key.shape[1]
+    return Trial((tried - exact).square().sum((1, 3)), exact.square().sum((1, 3)), cost.clamp(max=1).mean(1))
+
+
+@torch.no_grad()
+def _route(
+    query: Tensor, far: Far, estimate: Partial, thresholds: Tensor, budget: int | None, fallback: bool
+) -> tuple[Routes, Tensor, Tensor]:
+    """The routes; and for each query [N, Lq] whether exact attention is cheaper, and how many keys it refines."""
+    clusters, length = far.clusters, query.shape[1]
+    rows, columns, offsets = _score_factors(query, clusters, estimate)
+    offsets -= thresholds.clamp(min=1e-30).log()[:, None]
+    charges = torch.stack([_prices(clusters), clusters.sizes.to(query.dtype)], 1)
+    queries, counts, dear, refined = [], [], [], []
+    for n in range(len(query)):
+        scores = inner_products(rows[n, None], columns[n, None], offsets[n, None])[0]
+        if budget is not None:
+            scores -= _budget_cut(scores, charges[n, 1], budget)
+        chosen = scores.gt_(0)
+        cost, keys = charges[n] @ chosen
+        dear.append(cost > (far.key.shape[1] if fallback else math.inf))
+        if dear[-1].any():
+            chosen *= ~dear[-1]
+        queries.append(chosen.nonzero()[:, 1] + n * length)
+        counts.append(chosen.sum(1).long())
+        refined.append(keys)
+    return Routes(torch.cat(queries), torch.stack(counts), clusters.sizes), torch.stack(dear), torch.stack(refined)
+
+
+def _budget_cut(scores: Tensor, sizes: Tensor, budget: int) -> Tensor:
+    """[Lq]: how far to raise each query's threshold for its clusters to hold at most `budget` keys."""
+    chosen = torch.empty_like(scores)
+    low = torch.zeros_like(scores[0])
+    high = torch.where(sizes @ torch.gt(scores, low, out=chosen) > budget, scores.amax(0), low)
+    for _ in range(10):  # bisection, as sorting the scores would take longer than the attention
+        middle = (low + high) / 2
+        over = sizes @ torch.gt(scores, middle, out=chosen) > budget
+        low, high = torch.where(over, middle, low), torch.where(over, high, middle)
+    return high
+
+
+def attend_far(
+    query: Tensor,
+    near: Partial | None,
+    far: Far,
+    thresholds: Tensor,
+    *,
+    budget: int | None,
+    fallback: bool,
+    usage: Usage | None,
+) -> Tensor:
+    """The output over the `near` keys, already attended, and the far ones. No query affects another's."""
+    clusters, length = far.clusters, far.key.shape[1]
+    coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
+    with torch.no_grad():
+        routes, exact, refined = _route(query, far, _with_near(near, coarse), thresholds, budget, fallback)
+    shift = coarse[1].detach()
+    sums, totals = routed_sums(query, far.table, shift, routes)
+    weight = (coarse[1] - shift).exp()  # one, with a gradient
+    totals = totals + weight
+    # Out of range, a total shows that the sums have saturated or that rounding has swamped them.
+    exact |= (totals > SATURATED) | (totals < 0.1)
+    totals = totals.masked_fill(exact, 1)
+    out, lse = torch.addcmul(sums, coarse[0], weight[..., None]).div_(totals[..., None]), shift + totals.log()
+    for n in exact.any(1).nonzero()[:, 0].tolist():
+        rows = exact[n].nonzero()[:, 0]
+        part = _attend(query[n, None, rows], far.key[n, None], far.value[n, None])
+        out[n, rows], lse[n, rows] = part[0][0], part[1][0]
+    if usage is not None:
+        usage.queries += exact.numel()
+        usage.exact_queries += int(exact.sum())
+        usage.keys += int(torch.where(exact, length, refined.long() + clusters.sizes.shape[1]).sum())
+        usage.visible_keys += exact.numel() * length
+    return _with_near(near, (out, lse))[0]

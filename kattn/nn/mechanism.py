@@ -1,0 +1,91 @@
+"""A method as part of a model: it owns the random projections, and is where measurement looks in."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from kattn.methods.base import Method
+from kattn.methods.functional import attention
+
+Observer = Callable[[Tensor, Tensor, Tensor, dict[str, Any], Callable[[], Tensor]], Tensor]
+"""Gets a layer's query, key, value, options for `kattn.attention` and exact attention; returns the layer's output."""
+
+
+class Mechanism(nn.Module):
+    """Calls `kattn.attention` with one method. Projections are a buffer that stays fp32 whatever the model's dtype."""
+
+    def __init__(self, method: Method, dim: int, *, draw: int = 0, buffer: str = "projections") -> None:
+        super().__init__()
+        self.method, self.dim, self.buffer = method, dim, buffer
+        self.observer: Observer | None = None
+        self.register_buffer(buffer, method.draw(dim, draw))
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        if self.observer is not None:
+            return self.observer(query, key, value, options, lambda: attention(query, key, value, "exact", **options))
+        return self.compute(query, key, value, **options)
+
+    def compute(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        return attention(query, key, value, self.method, projections=getattr(self, self.buffer), **options)
+
+    def set_projections(self, projections: Tensor) -> None:
+        current = getattr(self, self.buffer)
+        if projections.shape != current.shape:
+            raise ValueError(f"projections must have shape {list(current.shape)}, not {list(projections.shape)}")
+        setattr(self, self.buffer, projections.to(current.device, torch.float32))
+
+    def extra_repr(self) -> str:
+        return str(self.method)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def move_only(x: Tensor) -> Tensor:
+            result = fn(x)
+            return result if result.dtype == x.dtype else x.to(result.device)
+
+        return super()._apply(move_only, recurse)
+
+
+class Redrawn(Mechanism):
+    """Draws new projections every `every` optimizer steps.
+
+    Between an optimizer step and the next forward pass, no backward pass is waiting for the old projections, not
+    even to recompute a checkpoint. Each draw follows from the seed and the count, so all ranks and resumed runs agree.
+    """
+
+    steps: Tensor
+
+    def __init__(self, method: Method, dim: int, every: int) -> None:
+        super().__init__(method, dim)
+        self.every = every
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+
+    def follow(self, weight: Tensor) -> None:
+        """Count the next step of the optimizer that updates `weight`."""
+        _watch_optimizers()
+        _WAITING[self] = id(weight)
+
+    def step(self) -> None:
+        self.steps = self.steps + 1
+        draw, rest = divmod(int(self.steps), self.every)
+        projections = None if rest else self.method.draw(self.dim, draw)
+        if projections is not None:
+            self.set_projections(projections)
+
+
+_WAITING: "weakref.WeakKeyDictionary[Redrawn, int]" = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        updated = {id(p) for group in optimizer.param_groups for p in group["params"]} if _WAITING else set()
+        for mechanism in [m for m, weight in _WAITING.items() if weight in updated]:
+            del _WAITING[mechanism]
+            mechanism.step()
+
+    register_optimizer_step_post_hook(after_step)

@@ -1,0 +1,22 @@
+"""Sums over labelled rows."""
+
+import torch
+from torch import Tensor
+
+
+def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """total[index] += rows, in place, adding in the same order on every run."""
+    return total.index_put_((index,), rows, accumulate=True) if total.is_cuda else total.index_add_(0, index, rows)
+
+
+def group_sums(x: Tensor, labels: Tensor, count: int) -> Tensor:
+    """[N, count, ...] from `x` [N, L, ...] and `labels` [N, L]."""
+    slots = labels + count * torch.arange(len(x), device=x.device)[:, None]
+    sums = add_rows(x.new_zeros(len(x) * count, *x.shape[2:]), slots.flatten(), x.flatten(0, 1))
+    return sums.unflatten(0, (len(x), count))
+
+
+def group_rows(table: Tensor, labels: Tensor) -> Tensor:
+    """[N, L, ...]: for each of `labels` [N, L], its row of `table` [N, count, ...]."""
+    slots = labels + table.shape[1] * torch.arange(len(table), device=table.device)[:, None]
+    return table.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, labels.shape)

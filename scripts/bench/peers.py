@@ -1,0 +1,52 @@
+"""PyPI's performer-pytorch and nystrom-attention, set up to do the attention and nothing else."""
+
+import contextlib
+import importlib.util
+import io
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+import kattn
+
+LONGEST_CAUSAL = 4096  # performer-pytorch's causal form needs gigabytes beyond this
+
+
+class Peer(NamedTuple):
+    name: str
+    inputs: tuple[Tensor, ...]  # already in the layout that it wants
+    run: Callable[[], Tensor]  # [B, H, L, D]
+
+
+def peer_for(method: kattn.Method, tensors: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool) -> Peer | None:
+    query, key, value = tensors
+    _, heads, length, dim = query.shape
+    if isinstance(method, kattn.Performer) and importlib.util.find_spec("performer_pytorch"):
+        from performer_pytorch import FastAttention
+
+        if is_causal and length > LONGEST_CAUSAL:
+            return None
+        with contextlib.redirect_stdout(io.StringIO()):
+            fast = FastAttention(dim, method.features, causal=is_causal).to(query.device)
+
+        def run() -> Tensor:  # its own layer handles padding by zeroing the values
+            return fast(query, key, value if mask is None else value.masked_fill(~mask[:, None, :, None], 0))
+
+        return Peer("performer-pytorch", tensors, run)
+    if isinstance(method, kattn.Nystrom) and importlib.util.find_spec("nystrom_attention"):
+        from nystrom_attention import NystromAttention
+
+        layer = NystromAttention(heads * dim, dim, heads, num_landmarks=method.landmarks, residual=False)
+        layer.to_qkv = layer.to_out = nn.Identity()
+        packed = rearrange(torch.stack(tensors).detach(), "n b h l d -> b l (n h d)").requires_grad_(query.requires_grad)
+
+        def run() -> Tensor:
+            # It fails on plain half precision, but not under autocast.
+            with torch.autocast(query.device.type, query.dtype, enabled=query.element_size() < 4):
+                return rearrange(layer(packed, mask), "b l (h d) -> b h l d", h=heads)
+
+        return Peer("nystrom-attention", (packed,), run)
+    return None

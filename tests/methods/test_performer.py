@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+import kattn
+from kattn.kernels.projections import orthogonal_gaussian
+from tests.methods.references import reference
+from tests.support import assert_near, gaussian, with_gradients
+
+METHOD = kattn.Performer(features=32)
+
+
+def test_the_kernel_estimate_is_unbiased():
+    pairs = torch.eye(8)[:, None] * torch.tensor([0.4, -0.4])[:, None]  # along each axis, where QR's signs show
+    draws = torch.stack([orthogonal_gaussian(16, 8, seed) for seed in range(1000)])
+    x = pairs.flatten(0, 1)
+    estimates = (2 * draws @ x.T - x.square().sum(1)).exp().mean((0, 1))
+    assert (estimates / x.square().sum(1).exp() - 1).abs().max() < 0.03
+
+
+def test_blocks_of_projections_are_orthogonal():
+    block = orthogonal_gaussian(20, 8, seed=0)[8:16]
+    gram = block @ block.T
+    assert_near(gram, gram.diagonal().diag(), 1e-6)
+
+
+def test_seeds_differ_and_projections_can_be_supplied():
+    tensors, other = gaussian(), kattn.Performer(features=32, seed=1)
+    assert not torch.allclose(kattn.attention(*tensors, METHOD), kattn.attention(*tensors, other), atol=1e-2)
+    assert torch.equal(kattn.attention(*tensors, METHOD, projections=other.draw(16)), kattn.attention(*tensors, other))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_projections_get_gradients(causal, device):
+    tensors = [*gaussian(100, queries=80, dim=4, dtype=torch.float64, device=device), METHOD.draw(4).to(device, torch.float64)]
+
+    def run(query, key, value, projections):
+        return kattn.attention(query, key, value, METHOD, is_causal=causal, projections=projections)
+
+    assert torch.autograd.gradcheck(run, [x.requires_grad_() for x in tensors], fast_mode=True)
+
+
+@pytest.mark.parametrize("carry_state", [False, True])
+def test_decoding_in_steps_equals_the_full_pass(carry_state, device):
+    query, key, value = gaussian(128, heads=4, kv_heads=2, device=device)
+    mask = (torch.arange(128) >= torch.tensor([[0], [9]])).to(device)
+    state, outs, start = kattn.CausalState() if carry_state else None, [], 0
+    for stop in [5, 6, 7, 100, 127, 128]:
+        seen = slice(start if carry_state else 0, stop)
+        options = {"key_mask": mask[:, seen], "is_causal": True, "state": state}
+        outs.append(kattn.attention(query[:, :, start:stop], key[:, :, seen], value[:, :, seen], METHOD, **options))
+        start = stop
+    assert_near(torch.cat(outs, 2), kattn.attention(query, key, value, METHOD, key_mask=mask, is_causal=True))
+
+
+def test_keys_that_keep_rising_above_the_stabiliser(device):
+    query, key, value = gaussian(150, device=device)
+    tensors = [query, key * torch.linspace(25, 1, 150, device=device)[:, None], value]
+    expected = with_gradients(lambda *x: reference(*x, METHOD, True), tensors)
+    for ours, theirs in zip(with_gradients(lambda *x: kattn.attention(*x, METHOD, is_causal=True), tensors), expected):
+        assert_near(ours, theirs, 1e-3)
+
+
+def test_not_one_bit_depends_on_later_keys(device):
+    query, key, value = gaussian(device=device)
+    smaller = torch.cat([key[:, :, :100] * 20, key[:, :, 100:]], 2)  # far likelier than those before: they end a chunk
+    outs = [kattn.attention(query[:1, :1], k[:1, :1], value[:1, :1], METHOD, is_causal=True) for k in (key * 20, smaller)]
+    assert torch.equal(outs[0][:, :, :100], outs[1][:, :, :100])

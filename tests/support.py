@@ -1,0 +1,39 @@
+"""Inputs and comparisons that the tests share."""
+
+import torch
+
+import kattn
+
+# Small chunks and no fallback, so that short inputs span several chunks and use landmarks.
+REFINED = kattn.Refined(fallback=False, chunk=64)
+
+
+def error(actual, expected):
+    return float(((actual.double() - expected.double()).norm() / expected.double().norm()).detach())
+
+
+def assert_near(actual, expected, bound=2e-5):
+    assert actual.shape == expected.shape
+    assert error(actual, expected) <= bound  # a NaN fails too
+
+
+def gaussian(length=200, *, batch=2, heads=2, kv_heads=None, dim=16, value_dim=None, queries=None, **to):
+    kv_heads = kv_heads or heads
+    shapes = [(heads, queries or length, dim), (kv_heads, length, dim), (kv_heads, length, value_dim or dim)]
+    return [torch.randn(batch, *shape).to(**to) for shape in shapes]
+
+
+def clustered(length=200, *, topics=6, noise=0.1, dtype=torch.float32, device="cpu", **shape):
+    """Tokens drawn around a few topics, as trained models' are."""
+    tensors = gaussian(length, **shape)
+    topic = torch.randint(topics, (max(x.shape[2] for x in tensors),))
+    centres = [torch.randn(*x.shape[:2], topics, x.shape[3]) for x in tensors]
+    return [(c[:, :, topic[-x.shape[2] :]] + noise * x).to(device, dtype) for c, x in zip(centres, tensors)]
+
+
+def with_gradients(fn, tensors):
+    """The output, then the gradients of a fixed random projection of it."""
+    leaves = [x.detach().clone().requires_grad_() for x in tensors]
+    out = fn(*leaves)
+    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    return [out.detach(), *torch.autograd.grad(out, leaves, weights)]

@@ -1,0 +1,67 @@
+"""The primitives against dense formulas, through every kernel and across tile edges."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kattn.ops import tiled
+from kattn.ops.attend import attend, merge
+from kattn.ops.window import window_attention
+from tests.support import assert_near, gaussian, with_gradients
+
+
+def joined(out, lse):
+    return torch.cat([out, lse[..., None]], -1)
+
+
+def dense(query, key, value, bias, causal):
+    key, value, bias = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value, bias))
+    logits = query.double() @ key.mT * 0.3 + bias[:, :, None]
+    if causal:
+        logits = logits + torch.full_like(logits, -math.inf).triu(1)
+    return joined(logits.softmax(-1) @ value, logits.logsumexp(-1))
+
+
+@pytest.mark.parametrize(("causal", "queries"), [(True, 150), (False, 150), (False, 7)])
+@pytest.mark.parametrize("value_dim", [16, 5])
+@pytest.mark.parametrize("tile", [2**11, 2**20])
+def test_attend_and_its_gradients(causal, queries, value_dim, tile, device, monkeypatch):
+    monkeypatch.setattr(tiled, "tile_elements", lambda _: tile)
+    tensors = gaussian(150, heads=4, kv_heads=2, queries=queries, value_dim=value_dim, device=device)
+    tensors.append(torch.randn(2, 2, 150, device=device).index_fill(2, torch.arange(20, 90, device=device), -math.inf))
+    results = with_gradients(lambda *x: joined(*attend(*x, scale=0.3, is_causal=causal)), tensors)
+    for ours, theirs in zip(results, with_gradients(lambda *x: dense(*x, causal), tensors)):
+        assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize("hidden", [0, 60, 100])
+def test_merging_parts_gives_the_whole(hidden, device):
+    tensors = gaussian(100, device=device)
+    bias = torch.zeros(2, 1, 100, device=device)
+    bias[1, :, :hidden] = -math.inf
+
+    def in_parts(query, key, value, cuts):
+        out, lse = merge(*(attend(query, *x, scale=0.3) for x in zip(*(x.tensor_split(cuts, 2) for x in (key, value, bias)))))
+        assert (lse[1] == -math.inf).all() == (hidden == 100)
+        return out
+
+    results = with_gradients(lambda *x: in_parts(*x, [30, 50]), tensors)
+    for ours, theirs in zip(results, with_gradients(lambda *x: attend(*x, bias, scale=0.3)[0], tensors)):
+        assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize(("before", "after"), [(9, 0), (70, 70), (600, 0)])
+@pytest.mark.parametrize("length", [128, 333])
+def test_window(before, after, length, device):
+    tensors = gaussian(length, heads=4, kv_heads=2, device=device)
+    positions = torch.arange(length, device=device)
+    key_mask, ids = torch.rand(2, length, device=device) > 0.2, (positions // 100).expand(2, -1)
+    gaps = positions[:, None] - positions
+    mask = (gaps <= before) & (gaps >= -after) & key_mask[:, None] & (ids[:, :, None] == ids[:, None])
+    real = key_mask[:, None, :, None]
+    options = {"before": before, "after": after, "scale": 0.25, "key_mask": key_mask, "segment_ids": ids}
+    expected = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, mask[:, None], enable_gqa=True) * real, tensors)
+    for ours, theirs in zip(with_gradients(lambda *x: window_attention(*x, **options) * real, tensors), expected):
+        assert_near(ours, theirs)
