@@ -42,14 +42,18 @@ def test_measure_prints_a_table_and_writes_files(tmp_path, capsys):
 
 def test_a_text_as_windows_saves_it(tmp_path):
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    clean, windows = (measured("llama", "--text", name)["outputs"]["exact"]["perplexity"] for name in ("text.txt", "windows.txt"))
+    clean, windows = (
+        measured("llama", "--text", name)["outputs"]["exact"]["perplexity"] for name in ("text.txt", "windows.txt")
+    )
     assert windows == clean
 
 
 def test_a_data_set(tmp_path):
     pytest.importorskip("datasets")
     (tmp_path / "rows").mkdir()
-    (tmp_path / "rows/test.jsonl").write_text("\n".join(json.dumps({"id": "x", "Text": line}) for line in TEXT.split("\n")))
+    (tmp_path / "rows/test.jsonl").write_text(
+        "\n".join(json.dumps({"id": "x", "Text": line}) for line in TEXT.split("\n"))
+    )
     sources = (["--dataset", "rows"], ["--text", "text.txt"])
     assert len({measured("llama", *source)["outputs"]["exact"]["perplexity"] for source in sources}) == 1
 

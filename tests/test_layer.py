@@ -107,7 +107,9 @@ def redrawing(every=1):
 def test_redrawing_is_safe_under_checkpointing(reentrant):
     (plain, x), (checkpointed, _), (fixed, _) = redrawing(), redrawing(), redrawing(every=0)
     expected = train(lambda x: plain(x)[0], plain, x)
-    ours = train(lambda x: checkpoint(lambda x: checkpointed(x)[0], x, use_reentrant=reentrant), checkpointed, x.requires_grad_())
+    ours = train(
+        lambda x: checkpoint(lambda x: checkpointed(x)[0], x, use_reentrant=reentrant), checkpointed, x.requires_grad_()
+    )
     assert_near(ours, expected, 1e-6)
     assert error(train(lambda x: fixed(x)[0], fixed, x), expected) > 1e-4
 

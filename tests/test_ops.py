@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kattn.ops import tiled
+from kattn.ops import onednn, tiled
 from kattn.ops.attend import attend, merge
 from kattn.ops.window import window_attention
 from tests.support import assert_near, gaussian, with_gradients
@@ -36,6 +36,17 @@ def test_attend_and_its_gradients(causal, queries, value_dim, tile, device, monk
         assert_near(ours, theirs)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_onednn_kernel(causal):
+    tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in gaussian(700, heads=4, kv_heads=2, value_dim=5)]
+    bias = torch.randn(2, 2, 700).index_fill(2, torch.arange(20, 90), -math.inf)
+    assert_near(joined(*onednn.forward(*tensors, bias, 0.3, causal)), dense(*tensors, bias, causal))
+    out, lse = onednn.forward(*tensors, torch.full((1, 1, 700), -math.inf), 0.3, causal)
+    assert not out.any()
+    assert (lse == -math.inf).all()
+
+
 @pytest.mark.parametrize("hidden", [0, 60, 100])
 def test_merging_parts_gives_the_whole(hidden, device):
     tensors = gaussian(100, device=device)
@@ -43,7 +54,9 @@ def test_merging_parts_gives_the_whole(hidden, device):
     bias[1, :, :hidden] = -math.inf
 
     def in_parts(query, key, value, cuts):
-        out, lse = merge(*(attend(query, *x, scale=0.3) for x in zip(*(x.tensor_split(cuts, 2) for x in (key, value, bias)))))
+        out, lse = merge(
+            *(attend(query, *x, scale=0.3) for x in zip(*(x.tensor_split(cuts, 2) for x in (key, value, bias))))
+        )
         assert (lse[1] == -math.inf).all() == (hidden == 100)
         return out
 
@@ -62,6 +75,8 @@ def test_window(before, after, length, device):
     mask = (gaps <= before) & (gaps >= -after) & key_mask[:, None] & (ids[:, :, None] == ids[:, None])
     real = key_mask[:, None, :, None]
     options = {"before": before, "after": after, "scale": 0.25, "key_mask": key_mask, "segment_ids": ids}
-    expected = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, mask[:, None], enable_gqa=True) * real, tensors)
+    expected = with_gradients(
+        lambda *x: F.scaled_dot_product_attention(*x, mask[:, None], enable_gqa=True) * real, tensors
+    )
     for ours, theirs in zip(with_gradients(lambda *x: window_attention(*x, **options) * real, tensors), expected):
         assert_near(ours, theirs)

@@ -29,7 +29,9 @@ def add_sample_options(parser: argparse.ArgumentParser) -> Any:
     sources.add_argument("--dataset", metavar="NAME[:CONFIG]", help="a text data set, on the hub or in a folder")
     parser.add_argument("--split", help="of the data set (default: test, validation or train)")
     parser.add_argument("--column", help="of the data set (default: its text column)")
-    parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens or image patches (default: the model's own)")
+    parser.add_argument(
+        "--length", type=at_least(2), metavar="N", help="tokens or image patches (default: the model's own)"
+    )
     parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
     return sources
 
@@ -82,6 +84,8 @@ def progress() -> Iterator[Callable[[str], None]]:
     if not console.is_terminal:
         transformers.logging.disable_progress_bar()
     columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("loading")
         yield lambda text: bar.update(task, description=text)

@@ -17,8 +17,20 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--method", help=common.METHOD_HELP + " (default: refined)")
-    parser.add_argument("--layer", nargs=2, action="append", default=[], metavar=("PATTERN", "METHOD"), help="another method for the layers whose path matches")
-    parser.add_argument("--max-error", type=float, metavar="E", help="calibrate refined to this error on the sample; give --image or --audio at least twice")
+    parser.add_argument(
+        "--layer",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("PATTERN", "METHOD"),
+        help="another method for the layers whose path matches",
+    )
+    parser.add_argument(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="calibrate refined to this error on the sample; give --image or --audio at least twice",
+    )
     common.add_sample_options(parser)
     parser.set_defaults(run=run)
 
@@ -37,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         from kattn.measuring import samples, tables
         from kattn.measuring.calibration import calibrate
 
+        rows: list[tuple[Any, Any]]
         if arguments.max_error is None:
             model = convert(samples.load_model(arguments.model, dtype="auto"), methods)
             headers, rows = [], [(status, ()) for status in layer_status(model)]
@@ -46,7 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
             headers, rows = ["tuned\nerror", "checked\nerror"], [(status, errors) for status, *errors in results]
         progress("saving")
         _save(model, arguments.model, arguments.output)
-    cells = [[s.path, str(s.method), s.reason or "", *("" if e is None else f"{e:.3f}" for e in errors)] for s, errors in rows]
+    cells = [
+        [s.path, str(s.method), s.reason or "", *("" if e is None else f"{e:.3f}" for e in errors)]
+        for s, errors in rows
+    ]
     Console().print(tables.table(arguments.model, ["layer", "method", "stays exact because", *headers], cells, left=3))
     for notice in notices:
         print(f"kattn: {notice.message}", file=sys.stderr)

@@ -19,8 +19,18 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--method", action="extend", nargs="+", help=common.METHOD_HELP)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the model")
     parser.add_argument("--seeds", type=common.at_least(1), default=3, metavar="N", help="draws of a random method")
-    parser.add_argument("--sweep", action="store_true", help="also other numbers of features and landmarks, and tolerances")
-    parser.add_argument("--recall", type=common.at_least(1), nargs="?", const=20, default=0, metavar="N", help="plant N numbers and ask for them")
+    parser.add_argument(
+        "--sweep", action="store_true", help="also other numbers of features and landmarks, and tolerances"
+    )
+    parser.add_argument(
+        "--recall",
+        type=common.at_least(1),
+        nargs="?",
+        const=20,
+        default=0,
+        metavar="N",
+        help="plant N numbers and ask for them",
+    )
     parser.add_argument("--layers", action="store_true", help="also print each layer")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure, by layer and head")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="write plots of error by size, time and head")

@@ -25,7 +25,9 @@ _LONGEST_DENSE = 16_384  # beyond this a dense mask takes gigabytes, too much fo
 class Adapter(Mechanism):
     """Sits on a transformers attention module as `module.kattn`."""
 
-    def __init__(self, layer: Layer, index: int, method: Method, reason: str | None, *, stock: str, separate: bool) -> None:
+    def __init__(
+        self, layer: Layer, index: int, method: Method, reason: str | None, *, stock: str, separate: bool
+    ) -> None:
         # transformers renames module paths in saved files, so the buffer's own name says whose it is.
         super().__init__(method, layer.dim, draw=index, buffer=f"projections_{index}")
         self.path, self.is_cross, self.reason = layer.path, layer.is_cross, reason
@@ -43,17 +45,24 @@ class Adapter(Mechanism):
             return self._stock_function(module)(module, query, key, value, dense, **arguments)
 
         if self.separate and isinstance(mask, Mask) and not self.is_cross:
-            mask.separate_documents(arguments.get(_POSITIONS, arguments.get("position_ids")), arguments.get("cu_seq_lens_q"))
+            mask.separate_documents(
+                arguments.get(_POSITIONS, arguments.get("position_ids")), arguments.get("cu_seq_lens_q")
+            )
         if obstacle := _obstacle(mask, key.shape[2], arguments):
             self._note(obstacle)
             timing_stock = self.observer is not None and query.shape[2] <= _LONGEST_DENSE
-            if obstacle == OBSTACLES["sliding_window"] and not timing_stock and _window_pays(mask, query, key, arguments):
+            if (
+                obstacle == OBSTACLES["sliding_window"]
+                and not timing_stock
+                and _window_pays(mask, query, key, arguments)
+            ):
                 return _finish(_windowed(query, key, value, mask, arguments))
             return stock()
 
         keys, options = self._options(module, query, key, mask, arguments)
         k, v = (key, value) if keys == key.shape[2] else (key[:, :, :keys], value[:, :, :keys])
         if self.observer is not None:
+
             def exact() -> Tensor:
                 if query.shape[2] > _LONGEST_DENSE or self.stock == "eager":
                     return self.compute(query, k, v, **options)
@@ -133,7 +142,9 @@ def _window_pays(mask: Mask | None, query: Tensor, key: Tensor, arguments: dict[
 
 def _windowed(query: Tensor, key: Tensor, value: Tensor, mask: Mask, arguments: dict[str, Any]) -> Tensor:
     pattern = mask.pattern
-    key_mask, segment_ids = (None if x is None else x.to(query.device) for x in (mask.key_mask(key.shape[2]), pattern.segment_ids))
+    key_mask, segment_ids = (
+        None if x is None else x.to(query.device) for x in (mask.key_mask(key.shape[2]), pattern.segment_ids)
+    )
     return window_attention(
         query,
         key,

@@ -58,7 +58,7 @@ def convert(model: Model, method: Choice | None = None) -> Model:
 def restore(model: Model) -> Model:
     """Give a converted model back the attention it had, in place."""
     for layer in find_layers(model):
-        module: Any = layer.module
+        module = layer.module
         if "kattn" in module._modules:
             del module.kattn
         if "_kattn_original" in vars(module):
@@ -95,7 +95,9 @@ def require_layers(model: nn.Module) -> list[Layer]:
         raise TypeError(f"expected a torch model, not {type(model).__name__}")
     layers = find_layers(model)
     if not layers:
-        raise ValueError(f"{type(model).__name__} has no layer that uses transformers' attention interface or kattn.Attention")
+        raise ValueError(
+            f"{type(model).__name__} has no layer that uses transformers' attention interface or kattn.Attention"
+        )
     return layers
 
 
@@ -125,7 +127,7 @@ def install(model: nn.Module, plan: list[LayerStatus]) -> None:
         _detach_configs(model)
     separate = not all(isinstance(status.method, Exact) for status in plan)
     for index, (layer, (_, method, reason)) in enumerate(zip(layers, plan, strict=True)):
-        module: Any = layer.module
+        module = layer.module
         device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")
         if isinstance(module, Attention):
             vars(module)["_kattn_original"] = module.mechanism
@@ -154,7 +156,7 @@ def install(model: nn.Module, plan: list[LayerStatus]) -> None:
 
 def _stock(layer: Layer) -> str:
     """The model's own function for what stays exact. SDPA stands in for flash and flex attention where it can."""
-    original = layer.module.config._attn_implementation  # type: ignore[union-attr]
+    original = layer.module.config._attn_implementation
     if original in ("sdpa", "eager"):
         return original
     return "eager" if layer.obstacle in (OBSTACLES["softcap"], OBSTACLES["s_aux"]) else "sdpa"

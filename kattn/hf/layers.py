@@ -26,7 +26,7 @@ _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size", "k
 @dataclass(frozen=True)
 class Layer:
     path: str
-    module: nn.Module
+    module: Any
     dim: int
     is_causal: bool = False
     is_cross: bool = False
@@ -77,14 +77,18 @@ def _describe(path: str, modules: dict[str, nn.Module]) -> Layer:
         or any(getattr(sibling, "is_causal", False) for sibling in ancestors[0].children())
     )
     # CLIP's text layers only learn that they are causal from the mask that their model builds.
-    builders = next((found for m in ancestors if (found := _words(m) & {"create_causal_mask", "create_bidirectional_mask"})), None)
+    builders = next(
+        (found for m in ancestors if (found := _words(m) & {"create_causal_mask", "create_bidirectional_mask"})), None
+    )
     config = module.config
     dim = next((getattr(module, name) for name in _HEAD_SIZES if isinstance(getattr(module, name, None), int)), None)
     return Layer(
         path,
         module,
         dim or getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        is_causal=not is_cross and (says_causal or builders == {"create_causal_mask"}) and getattr(config, "is_causal", True),
+        is_causal=not is_cross
+        and (says_causal or builders == {"create_causal_mask"})
+        and getattr(config, "is_causal", True),
         is_cross=is_cross,
         obstacle=_obstacle(module, is_cross),
     )
@@ -97,6 +101,8 @@ def _obstacle(module: Any, is_cross: bool) -> str | None:
         "softcap": "attn_logit_softcapping" in words and getattr(module, "attn_logit_softcapping", None),
         "s_aux": getattr(module, "sinks", None) is not None,
         "position_bias": "position_bias" in words and not is_cross,  # T5's cross-attention bias is all zeros
-        "sliding_window": "sliding_window" in words and window and window < getattr(module.config, "max_position_embeddings", 2**62),
+        "sliding_window": "sliding_window" in words
+        and window
+        and window < getattr(module.config, "max_position_embeddings", 2**62),
     }
     return next((OBSTACLES[name] for name, found in present.items() if found), None)

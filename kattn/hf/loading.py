@@ -39,11 +39,15 @@ def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **
     if record is None:
         raise ValueError(f"{path} holds only a part of a converted model; save the model that kattn.convert was given")
     if record["format"] > FORMAT:
-        raise ValueError(f"{path} is in kattn's format {record['format']}, but this kattn reads up to {FORMAT}; upgrade it")
+        raise ValueError(
+            f"{path} is in kattn's format {record['format']}, but this kattn reads up to {FORMAT}; upgrade it"
+        )
     plan = [LayerStatus(entry["path"], parse_method(entry["method"]), entry["reason"]) for entry in record["layers"]]
     config._attn_implementation = options.pop("attn_implementation", "eager" if record["eager"] else None)
 
-    model = _load_stock(model_class or _saved_class(config), path, config=config, use_safetensors=True, **hub, **options)
+    model = _load_stock(
+        model_class or _saved_class(config), path, config=config, use_safetensors=True, **hub, **options
+    )
     layers = find_layers(model)
     if len(layers) != len(plan):
         raise ValueError(f"{path} describes {len(plan)} attention layers, but {type(model).__name__} has {len(layers)}")
@@ -84,7 +88,7 @@ def _saved_projections(path: Any, hub: dict[str, Any]) -> dict[int, Tensor]:
     if not cached_file(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False, **hub):
         index = json.loads(Path(cached_file(path, SAFE_WEIGHTS_INDEX_NAME, **hub)).read_text(encoding="utf-8"))
         names = {name for key, name in index["weight_map"].items() if _PROJECTIONS in key}
-    found = {}
+    found: dict[int, Tensor] = {}
     for name in names:
         with safe_open(cached_file(path, name, **hub), "pt") as file:
             keys = [key for key in file.keys() if _PROJECTIONS in key]  # noqa: SIM118

@@ -71,7 +71,11 @@ class Mask:
 
     def key_mask(self, keys: int) -> Tensor | None:
         padding, start = self.arguments.get("attention_mask"), self.arguments.get("kv_offset", 0)
-        return None if padding is None else F.pad(padding, (0, max(start + keys - padding.shape[1], 0)))[:, start : start + keys]
+        return (
+            None
+            if padding is None
+            else F.pad(padding, (0, max(start + keys - padding.shape[1], 0)))[:, start : start + keys]
+        )
 
     def first_query(self) -> int | Tensor:
         """The index, among the keys, of the first query."""
@@ -92,8 +96,14 @@ class Mask:
             return
         if (ids[:, 0] != ids[:, -1]).any():
             self.pattern.segment_ids = ids = ids.to(self.arguments["device"])
-            function = masking_utils.and_masks(self.arguments["mask_function"], masking_utils.packed_sequence_mask_function(ids))
-            self.arguments |= {"mask_function": function, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            function = masking_utils.and_masks(
+                self.arguments["mask_function"], masking_utils.packed_sequence_mask_function(ids)
+            )
+            self.arguments |= {
+                "mask_function": function,
+                "allow_is_causal_skip": False,
+                "allow_is_bidirectional_skip": False,
+            }
 
 
 def describe_mask(**arguments: Any) -> Mask:

@@ -50,7 +50,9 @@ def cluster_keys(queries: Tensor, key: Tensor, value: Tensor, count: int) -> tup
         # A little of every direction, for the sake of the rare query that looks where few others do.
         size = metric.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-20)[:, None, None]
         sphere = size * torch.eye(key.shape[2], device=key.device)
-        labels = kmeans(key - key.mean(1, keepdim=True), count, metric + 0.05 * mean.mT @ mean + 0.3 * sphere, iterations=3)
+        labels = kmeans(
+            key - key.mean(1, keepdim=True), count, metric + 0.05 * mean.mT @ mean + 0.3 * sphere, iterations=3
+        )
         sizes = group_sums(torch.ones_like(labels), labels, count)
 
     logits = (key @ mean.mT)[..., 0]
@@ -74,7 +76,9 @@ def cluster_keys(queries: Tensor, key: Tensor, value: Tensor, count: int) -> tup
         distances = torch.linalg.vector_norm(value - value.mean(1, keepdim=True), dim=-1).square()
         variance, value_spread = (group_sums(x, labels, count) / sizes.clamp(min=1) for x in (spread, distances))
         # One stray key can be all that a query wants from a cluster, and the mean would hide it.
-        variance = variance.clamp(min=0).sqrt() * torch.zeros_like(variance).scatter_reduce_(1, labels, spread, "amax").sqrt()
+        variance = (
+            variance.clamp(min=0).sqrt() * torch.zeros_like(variance).scatter_reduce_(1, labels, spread, "amax").sqrt()
+        )
         own = torch.arange(count, device=key.device).expand_as(sizes)
         order = torch.cat([own, labels], 1).argsort(dim=1, stable=True)
     clusters = Clusters(keys, values, bias, sizes, variance, value_spread, mean.detach(), scatter)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.ops.fused import inner_products
 from kattn.ops.groups import group_sums
+from kattn.ops.onednn import inner_products
 from kattn.ops.runtime import spans, tile_elements
 
 

@@ -10,7 +10,7 @@ from kattn.ops.runtime import can_branch, head_blocks, needs_grad, tile_elements
 
 
 class Segments:
-    """Real token r of a row's n falls in segment ⌊r · count / n⌋. With n ≤ count each has its own, and the rest are empty."""
+    """Real token r of a row's n falls in segment ⌊r · count / n⌋, or with n ≤ count in segment r."""
 
     def __init__(self, like: Tensor, mask: Tensor | None, count: int) -> None:
         batch, _, length, _ = like.shape
@@ -50,7 +50,7 @@ class Segments:
             grad.unflatten(2, (self.count, -1)).add_(shares[:, :, :, None])
             return grad
         shares = torch.nn.functional.pad(shares, (0, 0, 0, 1))
-        for rows, heads in head_blocks(*grad.shape[:2], tile_elements(grad.device) // grad.shape[2:].numel()):
+        for rows, heads in head_blocks(len(grad), grad.shape[1], tile_elements(grad.device) // grad.shape[2:].numel()):
             grad[rows, heads].add_(take_tokens(shares[rows, heads], self.labels[rows]))
         return grad
 

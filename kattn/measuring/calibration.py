@@ -16,7 +16,7 @@ from kattn.methods.exact import Exact
 from kattn.methods.functional import attention
 from kattn.methods.refined import Refined
 
-_STEPS = tuple(2 ** (step / 2) for step in range(2, -7, -1))  # tolerances to try, over max_error, loosest first
+_STEPS = tuple(2 ** (step / 2) for step in range(3, -7, -1))  # tolerances to try, over max_error, loosest first
 _MARGIN = 0.9  # tuning stays this far inside max_error, so that a typical check passes
 
 
@@ -51,11 +51,15 @@ def calibrate(
             method = ladder[steps[path]]
             if method.runs_exact(query, key, is_causal=options["is_causal"]):
                 # An error of zero would say nothing about the longer inputs that will be approximated.
-                method = dataclasses.replace(method, fallback=False, chunk=min(max(key.shape[2] // 8, 16), method.chunk))
+                method = dataclasses.replace(
+                    method, fallback=False, chunk=min(max(key.shape[2] // 8, 16), method.chunk)
+                )
             if method.runs_exact(query, key, is_causal=options["is_causal"]):
                 break
             progress(f"{'tuning' if tuning else 'checking'} {path}")
-            error, _ = errors(attention(query, key, value, method, **options), reference, {**options, "keys": key.shape[2]})
+            error, _ = errors(
+                attention(query, key, value, method, **options), reference, {**options, "keys": key.shape[2]}
+            )
             if not tuning or error <= _MARGIN * max_error:
                 found = tuned if tuning else checked
                 found[path] = max(error, found.get(path, 0.0))
@@ -92,7 +96,9 @@ def _batches(model: nn.Module, inputs: Any) -> list[dict[str, Any]]:
         batch = as_batch(model, inputs)
         rows = max(len(x) for x in batch.values() if isinstance(x, Tensor))
         parts = (slice(rows // 2), slice(rows // 2, None)) if rows > 1 else ()
-        batches = [{n: x[part] if isinstance(x, Tensor) and len(x) == rows else x for n, x in batch.items()} for part in parts]
+        batches = [
+            {n: x[part] if isinstance(x, Tensor) and len(x) == rows else x for n, x in batch.items()} for part in parts
+        ]
     if len(batches) < 2:
         raise ValueError("calibration needs at least two inputs: one to tune on and one to check")
     return batches

@@ -33,7 +33,7 @@ def errors(out: Tensor, reference: Tensor, options: dict[str, Any]) -> tuple[flo
 
 def mean_of_values(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     """Equal weights on every visible key. A Performer gives them for zero keys, in linear time, under any mask."""
-    masks = {name: options.get(name) for name in ("key_mask", "query_mask", "segment_ids")}
+    masks: dict[str, Any] = {name: options.get(name) for name in ("key_mask", "query_mask", "segment_ids")}
     query, key = (x.new_zeros(*x.shape[:3], 16) for x in (query, key))
     return attention(query, key, value, Performer(features=1), is_causal=options.get("is_causal", False), **masks)
 

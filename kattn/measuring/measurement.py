@@ -124,7 +124,14 @@ def measure(
 
 @torch.no_grad()
 def measure_tensors(
-    query: Tensor, key: Tensor, value: Tensor, methods: Methods = None, *, seeds: int = 3, sweep: bool = False, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    methods: Methods = None,
+    *,
+    seeds: int = 3,
+    sweep: bool = False,
+    **options: Any,
 ) -> Report:
     """`measure` for one attention call. `options` (`key_mask`, `is_causal`, ...) go to `kattn.attention`."""
     chosen = _parse(methods, seeds)
@@ -139,14 +146,18 @@ def measure_tensors(
     if 0 in (query.numel(), value.numel()) or not rivals:
         raise ValueError("; ".join(report.notes) or "the tensors are empty")
     comparison = Comparison(seeds, report.layers)
-    comparison.add("attention", (query, key, value), options, lambda: attention(query, key, value, "exact", **options), rivals)
+    comparison.add(
+        "attention", (query, key, value), options, lambda: attention(query, key, value, "exact", **options), rivals
+    )
     return _finished(report)
 
 
 def _parse(methods: Methods, seeds: int) -> dict[str, Method]:
     if seeds < 1:
         raise ValueError(f"seeds must be at least 1, not {seeds}")
-    listed: Any = _DEFAULTS if methods is None else [methods] if isinstance(methods, Method | str | Mapping) else methods
+    listed: Any = (
+        _DEFAULTS if methods is None else [methods] if isinstance(methods, Method | str | Mapping) else methods
+    )
     parsed = {str(method): method for method in map(parse_method, listed)}
     if not parsed:
         raise ValueError("methods is empty")
@@ -186,7 +197,9 @@ def _name(dtype: torch.dtype) -> str:
 def _subject(model: nn.Module, batch: dict[str, Any]) -> str:
     name, first = next((name, x) for name, x in batch.items() if isinstance(x, Tensor))
     size = f"{first.shape[-1]:,} tokens" if name == "input_ids" else f"input {list(first.shape)}"
-    return f"{getattr(model, 'name_or_path', '') or type(model).__name__}, {size}, {_name(next(model.parameters()).dtype)}"
+    return (
+        f"{getattr(model, 'name_or_path', '') or type(model).__name__}, {size}, {_name(next(model.parameters()).dtype)}"
+    )
 
 
 def _finished(report: Report) -> Report:
@@ -194,5 +207,7 @@ def _finished(report: Report) -> Report:
         raise ValueError("there is nothing to measure: " + ("; ".join(report.notes) or "no layer can be approximated"))
     for label, summary in report.summaries.items():
         if summary.exact_share == 1 and label.startswith("refined") and label in (report.outputs or report.summaries):
-            report.notes.append(f"{label}: exact attention is faster on this input; refined:fallback=false approximates anyway")
+            report.notes.append(
+                f"{label}: exact attention is faster on this input; refined:fallback=false approximates anyway"
+            )
     return report

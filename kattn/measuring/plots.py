@@ -28,11 +28,17 @@ def save_plots(report: Any, folder: Path) -> list[Path]:
 def draw_tradeoff(axes: Axes, curves: Mapping[str, Sequence[tuple[str, float, float]]], baseline: float) -> None:
     """Curves of (label, time as a share of SDPA's, error). Those that are not kattn's methods are dashed."""
     for index, (name, points) in enumerate(curves.items()):
-        style = {"color": _COLOURS[name]} if name in _COLOURS else {"color": f"C{4 + index}", "linestyle": "--", "marker": "s"}
+        style: dict[str, Any] = (
+            {"color": _COLOURS[name]}
+            if name in _COLOURS
+            else {"color": f"C{4 + index}", "linestyle": "--", "marker": "s"}
+        )
         axes.plot([p[1] for p in points], [p[2] for p in points], label=name, **{"marker": "o", **style})
         for label, share, error in points:
             offset = (4, 5) if name in _COLOURS else (4, -11)
-            axes.annotate(label, (share, error), xytext=offset, textcoords="offset points", fontsize=8, color=style["color"])
+            axes.annotate(
+                label, (share, error), xytext=offset, textcoords="offset points", fontsize=8, color=style["color"]
+            )
     axes.axvline(1, color="black", linewidth=1, label="exact (SDPA)")
     _finish(axes, "time, as a share of SDPA's", baseline)
 
@@ -90,7 +96,11 @@ def _by_head(report: Any) -> Figure:
     # The first setting of each method, which in a sweep is the one that was asked for.
     firsts = {spelling.partition(":")[0]: spelling for spelling in reversed(report.summaries)}
     layers = list({result.layer: result for result in report.layers}.values())
-    panels = {name: {r.layer: r.head_errors for r in report.layers if r.method == name} for name in report.summaries if name in firsts.values()}
+    panels = {
+        name: {r.layer: r.head_errors for r in report.layers if r.method == name}
+        for name in report.summaries
+        if name in firsts.values()
+    }
     panels["mean of the values"] = {result.layer: result.head_baselines for result in layers}
     figure = Figure(figsize=(3 + 2.6 * len(panels), max(2 + 0.16 * len(layers), 3.5)), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]

@@ -44,13 +44,18 @@ def _plant(ids: Tensor, tokenizer: Any, count: int, rng: random.Random) -> tuple
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False)["input_ids"]
 
-    facts = [(encode(f"\nThe secret number of the {name} is"), encode(f" {rng.randrange(10_000, 100_000)}")) for name in rng.sample(_NAMES, count)]
+    facts = [
+        (encode(f"\nThe secret number of the {name} is"), encode(f" {rng.randrange(10_000, 100_000)}"))
+        for name in rng.sample(_NAMES, count)
+    ]
     stop = encode(".\n")
     room = len(ids) - 2 * sum(len(question + answer + stop) for question, answer in facts)
     if room < count + 1:
         raise ValueError(f"{len(ids)} tokens leave no room to plant numbers with this tokenizer")
     pieces = [piece.tolist() for piece in ids[:room].tensor_split(count + 1)]
-    tokens = [t for piece, (question, answer) in zip(pieces, facts) for t in piece + question + answer + stop] + pieces[-1]
+    tokens = [t for piece, (question, answer) in zip(pieces, facts) for t in piece + question + answer + stop] + pieces[
+        -1
+    ]
     targets = [IGNORED] * len(tokens)
     asked = rng.sample(facts, count)
     for question, answer in asked:

@@ -1,6 +1,7 @@
 """Loading a model by name, and turning a text, an image or a sound into its inputs."""
 
 import inspect
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,9 @@ def load_model(name: str, *, device: str = "cpu", dtype: str = "float32", **opti
     if is_converted(config):
         return from_pretrained(name, dtype=dtype).to(device)
     saved = getattr(transformers, (config.architectures or [""])[0], None)
-    loader = saved if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel) else transformers.AutoModel
+    loader: Any = (
+        saved if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel) else transformers.AutoModel
+    )
     return loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options).to(device)
 
 
@@ -66,7 +69,7 @@ def text_windows(tokenizer: Any, text: str, length: int, count: int = 1) -> list
         raise ValueError(f"the text is too short: it has {len(offsets)} tokens")
     edges = [0, *(offsets[n * step - 1][1] for n in range(1, count)), len(text)]
     options = {"truncation": True, "max_length": length, "return_tensors": "pt", "return_token_type_ids": False}
-    return [dict(tokenizer(text[start:stop], **options)) for start, stop in zip(edges, edges[1:])]
+    return [dict(tokenizer(text[start:stop], **options)) for start, stop in itertools.pairwise(edges)]
 
 
 def image_inputs(name: str, model: Any, image: Any, length: int | None) -> dict[str, Any]:

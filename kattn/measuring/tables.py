@@ -45,7 +45,16 @@ def overview(report: Any) -> Group:
         ]
         for s in report.summaries.values()
     ]
-    headers = ["method", "layers", "error", "worst\nlayer", "mean of\nvalues", "ran\nexactly", "speed\nvs SDPA", "peak MB\n/SDPA's"]
+    headers = [
+        "method",
+        "layers",
+        "error",
+        "worst\nlayer",
+        "mean of\nvalues",
+        "ran\nexactly",
+        "speed\nvs SDPA",
+        "peak MB\n/SDPA's",
+    ]
     parts: list[Any] = [Text(f"{report.subject}\n{report.hardware}\n")]
     parts.append(table("Attention: relative error against exact, by layer", headers, rows))
     if report.outputs:
@@ -60,7 +69,16 @@ def overview(report: Any) -> Group:
 
 def by_layer(report: Any) -> Table:
     rows = [
-        [r.layer, r.method, f"{r.error:.3f}", f"{max(r.head_errors):.3f}", f"{r.baseline:.3f}", f"{r.exact_seconds / r.seconds:.2f}x"]
+        [
+            r.layer,
+            r.method,
+            f"{r.error:.3f}",
+            f"{max(r.head_errors):.3f}",
+            f"{r.baseline:.3f}",
+            f"{r.exact_seconds / r.seconds:.2f}x",
+        ]
         for r in report.layers
     ]
-    return table("Each layer", ["layer", "method", "error", "worst\nhead", "mean of\nvalues", "speed\nvs SDPA"], rows, left=2)
+    return table(
+        "Each layer", ["layer", "method", "error", "worst\nhead", "mean of\nvalues", "speed\nvs SDPA"], rows, left=2
+    )

@@ -43,7 +43,11 @@ def choose_task(model: Any, batch: dict[str, Any], mask_token_id: int | None) ->
     if "input_ids" not in batch:
         return Features(batch)
     ids = batch["input_ids"]
-    real = batch["attention_mask"].bool() if getattr(batch.get("attention_mask"), "ndim", 0) == 2 else torch.ones_like(ids).bool()
+    real = (
+        batch["attention_mask"].bool()
+        if getattr(batch.get("attention_mask"), "ndim", 0) == 2
+        else torch.ones_like(ids).bool()
+    )
     if model.can_generate():
         known = real & real.roll(1, 1)
         if "position_ids" in batch:  # nothing predicts the start of a packed document
@@ -71,7 +75,9 @@ class Features(Task):
             out, is_logits = out[name], name == "logits"
         out = out[0] if isinstance(out, tuple) else out
         mask = self.batch.get("attention_mask")
-        return (out[mask.bool()] if mask is not None and out.ndim == 3 and out.shape[:2] == mask.shape else out).float(), is_logits
+        return (
+            out[mask.bool()] if mask is not None and out.ndim == 3 and out.shape[:2] == mask.shape else out
+        ).float(), is_logits
 
     def score(self, result: tuple[Tensor, bool], exact: tuple[Tensor, bool]) -> dict[str, float]:
         figures = {"cosine": float(F.cosine_similarity(result[0], exact[0], dim=-1).mean())}
@@ -144,7 +150,9 @@ class Transduction(Task):
         super().__init__({"decoder_input_ids": self.generated, **batch})
 
     def _generate(self, model: Any) -> Tensor:
-        limit = getattr(model.config, "max_target_positions", None) or getattr(model.config, "max_position_embeddings", 512)
+        limit = getattr(model.config, "max_target_positions", None) or getattr(
+            model.config, "max_position_embeddings", 512
+        )
         options = {"do_sample": False, "num_beams": 1, "max_length": min(limit, 200), "return_dict_in_generate": True}
         return model.generate(**self.source, **options)["sequences"]
 

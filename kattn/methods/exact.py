@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.methods.base import Call, Method
+from kattn.ops import onednn
 from kattn.ops.attend import attend, merge
 from kattn.ops.masks import mask_to_bias, real_first, take_tokens
+from kattn.ops.runtime import needs_grad
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Exact(Method):
             call.usage.add_exact(*_count(call))
         past = key.shape[2] - query.shape[2]
         is_causal = call.is_causal and query.shape[2] > 1
+        if call.attn_mask is None and mask is None and self._beats_sdpa(call) and (past == 0 or not is_causal):
+            return attend(query, key, value, scale=call.scale, is_causal=is_causal)[0]
         if call.attn_mask is None and not is_causal:
             return _sdpa(call, query, key, value, None if mask is None else mask[:, None, None])
         if call.attn_mask is None and mask is None and past == 0:
@@ -49,6 +53,16 @@ class Exact(Method):
             for part in (slice(past, None), slice(0, past))[: 2 if past else 1]
         ]
         return merge(*parts)[0] if past else parts[0][0]
+
+    def _beats_sdpa(self, call: Call) -> bool:
+        return False
+
+
+class FastestExact(Exact):
+    """For a method's exact stretches. `Exact` itself stays on SDPA, the reference that everything is measured by."""
+
+    def _beats_sdpa(self, call: Call) -> bool:
+        return onednn.wins(call.query, call.key) and not needs_grad(call.query, call.key, call.value)
 
 
 def _count(call: Call) -> tuple[int, int]:
@@ -81,7 +95,9 @@ def _sdpa(
     width, group = value.shape[-1], query.shape[1] // key.shape[1]
     widest = max(width, key.shape[-1])
     widest += -widest % 8 if query.is_cuda else 0
-    query, key, value = (x if x.shape[-1] == widest else F.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value))
+    query, key, value = (
+        x if x.shape[-1] == widest else F.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value)
+    )
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
     if group > 1 and query.is_cuda and (mask is not None or query.element_size() > 2):
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)

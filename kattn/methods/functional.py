@@ -70,7 +70,9 @@ def attention(
     _check_tensors(query, key, value)
     same_masks = query_mask is key_mask
     key_mask = checked_mask("key_mask", key_mask, key)
-    query_mask = key_mask if same_masks and query.shape[2] == key.shape[2] else checked_mask("query_mask", query_mask, query)
+    query_mask = (
+        key_mask if same_masks and query.shape[2] == key.shape[2] else checked_mask("query_mask", query_mask, query)
+    )
     pooled_mask = key_mask if query_mask is None and query.shape[2] == key.shape[2] else query_mask
     call = Call(
         query,
@@ -131,7 +133,9 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor) -> None:
         problem = "query, key and value must be on one device"
     else:
         return
-    raise ValueError(f"{problem}; got " + ", ".join(f"{list(x.shape)} {x.dtype} {x.device}" for x in (query, key, value)))
+    raise ValueError(
+        f"{problem}; got " + ", ".join(f"{list(x.shape)} {x.dtype} {x.device}" for x in (query, key, value))
+    )
 
 
 def _check_options(method: Method, call: Call, segment_ids: Tensor | None) -> None:

@@ -2,21 +2,26 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kattn.kernels.clusters import Clusters, cluster_keys, has_structure
+from kattn.kernels.clusters import cluster_keys, has_structure
 from kattn.kernels.kmeans import sample
 from kattn.methods.base import Call, Method
-from kattn.methods.exact import Exact
-from kattn.methods.routing import Far, Trial, attend_far, probe
-from kattn.ops.attend import Partial, attend, merge
-from kattn.ops.routed import Table, X
+from kattn.methods.exact import FastestExact
+from kattn.methods.past import Past
+from kattn.methods.routing import Far, Trial, attend_far, dense_heads, probe, scaled_queries
+from kattn.ops.attend import Partial
 from kattn.ops.runtime import eager, widen
 
-_SINKS = 4  # a causal row's first keys, which trained models attend to from everywhere
+_PROBES = 48
+_BLOCK = 4608  # queries routed at a time
+_CAUSAL_HEADS = 8
+# Recalling one distant fact takes a few rare queries, which probes seldom meet; so causal thresholds stay low.
+_CAUSAL_CEILING = 0.45
 _WORTHWHILE = 3072  # from this many tokens, clustering pays on a CPU in fp32
 _WORTHWHILE_COST = 0.85  # a head whose routes cost more than this share of exact attention runs exact
 
@@ -33,7 +38,7 @@ class Refined(Method):
         chunk: A causal row is clustered this many keys at a time, and a query sees its own chunk exactly.
     """
 
-    tolerance: float = 0.04
+    tolerance: float = 0.045
     budget: int | None = None
     fallback: bool = True
     chunk: int = 1024
@@ -41,7 +46,11 @@ class Refined(Method):
     name = "refined"
 
     def __post_init__(self) -> None:
-        if isinstance(self.tolerance, bool) or not isinstance(self.tolerance, int | float) or not 0 < self.tolerance <= 1:
+        if (
+            isinstance(self.tolerance, bool)
+            or not isinstance(self.tolerance, int | float)
+            or not 0 < self.tolerance <= 1
+        ):
             raise ValueError(f"refined: tolerance must be above 0 and at most 1, not {self.tolerance!r}")
         if self.budget is not None:
             self._require_integer("budget", 0)
@@ -82,7 +91,8 @@ class Refined(Method):
     def _row(self, call: Call, b: int) -> Tensor:
         """Row `b` without its padding, so that padding cannot move a cluster or a chunk."""
         real, wanted, pooled = (
-            None if mask is None or mask[b].all() else mask[b] for mask in (call.key_mask, call.query_mask, call.pooled_mask)
+            None if mask is None or mask[b].all() else mask[b]
+            for mask in (call.key_mask, call.query_mask, call.pooled_mask)
         )
         chosen = real if call.is_causal else wanted
         dense = dataclasses.replace(
@@ -101,84 +111,89 @@ class Refined(Method):
                 dense = dataclasses.replace(dense, query=dense.query.masked_fill(hidden[:, None], 0))
         if self.runs_exact(shaping, dense.key, is_causal=call.is_causal):
             masks = {"key_mask": real, "query_mask": wanted}
-            return Exact().compute(
+            return FastestExact().compute(
                 dataclasses.replace(call, **{name: None if m is None else m[None] for name, m in masks.items()})  # type: ignore[arg-type]
             )
 
-        step = max((2**18 if call.is_causal else X.get('hb', 2**15)) // dense.key.shape[2], 1)
-        group = call.query.shape[1] // call.key.shape[1]
-        blocks = zip(*(x.split(step * group, 1) for x in (dense.query, shaping)), *(x.split(step, 1) for x in (dense.key, dense.value)))
-        parts = []
-        for query, shapers, key, value in blocks:
-            block = dataclasses.replace(dense, query=query, key=key, value=value)
-            parts.append((self._causal(block) if call.is_causal else self._bidirectional(block, shapers)).to(query.dtype))
-        out = _join(parts, 1)
+        out = self._unpadded(dense, shaping)
         if chosen is None:
             return out
         out = out.new_zeros(*call.query.shape[:3], out.shape[-1]).index_copy(2, chosen.nonzero()[:, 0], out)
         return _fill_strays(out, dense, call.query, chosen, wanted) if call.is_causal else out
 
+    def _unpadded(self, call: Call, shaping: Tensor) -> Tensor:
+        # A causal row's blocks of heads must not depend on its length, as their heads give up together.
+        step = _CAUSAL_HEADS if call.is_causal else max(2**16 // call.key.shape[2], 1)
+        group = call.query.shape[1] // call.key.shape[1]
+        queries = zip(call.query.split(step * group, 1), shaping.split(step * group, 1))
+        outs = []
+        for (query, shapers), key, value in zip(queries, call.key.split(step, 1), call.value.split(step, 1)):
+            block = dataclasses.replace(call, query=query, key=key, value=value)
+            if call.is_causal:
+                outs.append(self._causal(block))
+            else:
+                some = shapers[:, :, sample(shapers.shape[2], 1024, key.device)]
+                outs.append(self._bidirectional(block, scaled_queries(some, block)))
+        return _join(outs, 1)
+
     def _far(self, call: Call, query: Tensor, near: Partial | None, far: Far, thresholds: Tensor) -> Tensor:
         return attend_far(query, near, far, thresholds, budget=self.budget, fallback=self._falls_back, usage=call.usage)
 
+    def _hopeless(self, trial: Trial) -> bool:
+        return self._falls_back and bool((trial.best(self.tolerance)[1] > _WORTHWHILE_COST).all())
+
     def _bidirectional(self, call: Call, shapers: Tensor) -> Tensor:
-        heads, length = call.key.shape[1:3]
-        shapers = _scaled(shapers[:, :, sample(shapers.shape[2], 1024, shapers.device)], call)
-        key, value = _dense(call.key), _dense(call.value)
-        if self._falls_back and not has_structure(shapers, key).any():
-            return Exact().compute(call)
-        count = min(int(X.get('C', 2.5) * math.sqrt(length)), length // 16)
-        far = Far(key, value, *cluster_keys(shapers, key, value, count))
-        probes = shapers[:, sample(shapers.shape[1], X.get('P', 48), key.device)]
-        thresholds, cost = probe(probes, None, far, self.tolerance).best(self.tolerance)
-        if self._falls_back and (cost > _WORTHWHILE_COST).all():
-            return Exact().compute(call)
-        query = _scaled(call.query, call)
-        blocks = query.tensor_split(-(-query.shape[1] // X.get('qb', 9000)), 1)
+        """`shapers` [Hkv, M, D] is a scaled sample of the queries that may shape the clusters."""
+        if self._falls_back and not (promising := has_structure(shapers, widen(call.key[0]))).all():
+            return _exact_unless(promising, call, lambda part: self._clustered(part, shapers[promising]))
+        return self._clustered(call, shapers)
+
+    def _clustered(self, call: Call, shapers: Tensor) -> Tensor:
+        key, value, length = dense_heads(call.key), dense_heads(call.value), call.key.shape[2]
+        # The square root balances scoring every landmark against refining larger clusters.
+        far = Far(key, value, *cluster_keys(shapers, key, value, min(int(2.5 * math.sqrt(length)), length // 16)))
+        trial = probe(shapers[:, sample(shapers.shape[1], _PROBES, key.device)], None, far, self.tolerance)
+        if self._hopeless(trial):
+            return FastestExact().compute(call)
+        query, (thresholds, _) = scaled_queries(call.query, call), trial.best(self.tolerance)
+        blocks = query.tensor_split(-(-query.shape[1] // _BLOCK), 1)
         out = _join([self._far(call, block, None, far, thresholds) for block in blocks], 1)
-        return out.reshape(*call.query.shape[:3], -1)
+        return out.reshape(*call.query.shape[:3], -1).to(call.query.dtype)
 
     def _causal(self, call: Call) -> Tensor:
         """Every decision looks only at earlier tokens, and is taken at a position that the length does not move."""
         length, chunk = call.key.shape[2], self.chunk
-        key, value = _dense(call.key), _dense(call.value)
-        queries = call.query.split(chunk, 2)
-        sinks, overlap = min(_SINKS, chunk // 8), chunk // 8
-        clusters: list[Clusters] = []  # [i] covers the keys far from chunk i + 1
-        tables: list[Table] = []
-        trial: Trial | None = None
+        past = Past(call, chunk)
         start = self._first_approximated(call.query, call.key)
         outs = [_exact_between(call, 0, start)]
+        cautious = past.key.new_full((len(past.key),), _CAUSAL_CEILING * self.tolerance)
+        trial: Trial | None = None
         while start < length:
+            # A stretch that does not pay runs exactly until the position has doubled; then clusters get another try.
             stop = min(2 * start, length)
-            recent = _scaled(queries[start // chunk - 1], call)
-            if self._falls_back and not has_structure(recent, key[:, :start]).any():
+            pays = not self._falls_back or bool(has_structure(past.queries(start - chunk), past.key[:, :start]).any())
+            if pays:
+                past.cluster_up_to(stop)
+            while pays and start < stop:
+                query, far = past.queries(start), past.far(start)
+                near = past.attend_near(query, start)
+                thresholds = cautious if trial is None else trial.best(self.tolerance)[0].minimum(cautious)
+                outs.append(
+                    self._far(call, query, near, far, thresholds).reshape(
+                        1, call.query.shape[1], -1, far.value.shape[2]
+                    )
+                )
+                start += chunk
+                if start < length and (trial is None or start // chunk % 2):
+                    rows = sample(query.shape[1], min(12 * query.shape[1] // chunk, _PROBES), query.device, seed=start)
+                    trial = probe(query[:, rows], (near[0][:, rows], near[1][:, rows]), far, self.tolerance).after(
+                        trial
+                    )
+                    pays = not self._hopeless(trial)
+            if start < stop:
                 outs.append(_exact_between(call, start, stop))
-                start = stop
-                continue
-            while (len(clusters) + 1) * chunk < stop:
-                i = len(clusters)
-                span = slice(max(i * chunk - overlap, sinks), (i + 1) * chunk - overlap)
-                shapers = _scaled(queries[i][:, :, X.get('from', chunk // 2) :], call)
-                more, table = cluster_keys(shapers, key[:, span], value[:, span], math.isqrt(chunk))
-                clusters.append(clusters[-1].extended(more) if clusters else more)
-                tables.append(table)
-            table = Table(*(torch.cat(column, 1) for column in zip(*tables)))
-            for i in range(start // chunk, -(-stop // chunk)):
-                span = slice(sinks, i * chunk - overlap)
-                far = Far(key[:, span], value[:, span], clusters[i - 1], table)
-                query = _scaled(queries[i], call)
-                near = _attend_near(call, query, key, value, span, i * chunk)
-                cautious = key.new_full((len(key),), self.tolerance * min(.5, X.get('cap', .5)))
-                thresholds = cautious if trial is None else trial.best(self.tolerance)[0].clamp(max=X.get('cap', .5) * self.tolerance)
-                out = self._far(call, query, near, far, thresholds)
-                outs.append(out.reshape(*queries[i].shape[:3], -1).to(call.query.dtype))
-                if (i + 1) * chunk < length:
-                    rows = sample(query.shape[1], min(query.shape[1] // chunk * 12, 48), key.device, seed=i)
-                    probed = probe(query[:, rows], (near[0][:, rows], near[1][:, rows]), far, self.tolerance)
-                    trial = probed.after(trial)
-            start = stop
-        return _join(outs, 2)
+                start, trial = stop, None
+        return _join([out.to(call.query.dtype) for out in outs], 2)
 
 
 def _worthwhile(query: Tensor) -> int:
@@ -195,32 +210,21 @@ def _select(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x.index_select(2, mask.nonzero()[:, 0])
 
 
-def _dense(x: Tensor) -> Tensor:
-    return widen(x[0]).contiguous()
-
-
-def _scaled(query: Tensor, call: Call) -> Tensor:
-    """[1, H, L, D] to [Hkv, G · L, D], times the scale."""
-    return (widen(query) * call.scale).reshape(call.key.shape[1], -1, query.shape[-1]).contiguous()
+def _exact_unless(chosen: Tensor, call: Call, run: Callable[[Call], Tensor]) -> Tensor:
+    """`run` on the `chosen` key heads, and exact attention on the others."""
+    if not chosen.any():
+        return FastestExact().compute(call)
+    of_queries = chosen.repeat_interleave(call.query.shape[1] // len(chosen))
+    out = call.query.new_empty(*call.query.shape[:3], call.value.shape[3])
+    for compute, keys, queries in ((run, chosen, of_queries), (FastestExact().compute, ~chosen, ~of_queries)):
+        part = dataclasses.replace(call, query=call.query[:, queries], key=call.key[:, keys], value=call.value[:, keys])
+        out[:, queries] = compute(part)
+    return out
 
 
 def _exact_between(call: Call, start: int, stop: int) -> Tensor:
     query, key, value = call.query[:, :, start:stop], call.key[:, :, :stop], call.value[:, :, :stop]
-    return Exact().compute(dataclasses.replace(call, query=query, key=key, value=value))
-
-
-def _attend_near(call: Call, query: Tensor, key: Tensor, value: Tensor, far: slice, start: int) -> Partial:
-    """Attention of the chunk at `start` to every key that it sees outside `far`."""
-    by_head = query.view(1, call.query.shape[1], -1, query.shape[-1])
-    rows = by_head.shape[2]
-    own = [x[None, :, start : start + rows] for x in (key, value)]
-    before = [torch.cat([x[:, : far.start], x[:, far.stop : start]], 1)[None] for x in (key, value)]
-    out, lse = merge(attend(by_head, *own, scale=1.0, is_causal=True), attend(by_head, *before, scale=1.0))
-    if call.usage is not None:
-        keys = by_head.shape[1] * (rows * before[0].shape[2] + rows * (rows + 1) // 2)
-        call.usage.keys += keys
-        call.usage.visible_keys += keys
-    return out.reshape(*query.shape[:2], -1), lse.reshape(query.shape[:2])
+    return FastestExact().compute(dataclasses.replace(call, query=query, key=key, value=value))
 
 
 def _fill_strays(out: Tensor, dense: Call, query: Tensor, real: Tensor, wanted: Tensor | None) -> Tensor:
@@ -232,5 +236,5 @@ def _fill_strays(out: Tensor, dense: Call, query: Tensor, real: Tensor, wanted: 
         part = dataclasses.replace(
             dense, query=query[:, :, rows], is_causal=False, attn_mask=None if visible.all() else visible, usage=None
         )
-        out.index_copy_(2, rows, Exact().compute(part))
+        out.index_copy_(2, rows, FastestExact().compute(part))
     return out

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.kernels.clusters import Clusters
-from kattn.methods.base import Usage
+from kattn.methods.base import Call, Usage
 from kattn.ops.attend import Partial, attend, merge
-from kattn.ops.fused import inner_products
+from kattn.ops.onednn import inner_products
 from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
+from kattn.ops.runtime import widen
 
 # Refining a cluster of n keys takes as long as exact attention to _PER_KEY · n + _PER_PAIR keys.
 _PER_KEY, _PER_PAIR = 1.35, 24.0
@@ -22,7 +23,6 @@ _PER_KEY, _PER_PAIR = 1.35, 24.0
 LADDER = tuple(2 ** (step / 4) for step in range(-16, 5))
 """The thresholds that a head may get, as multiples of the tolerance."""
 
-from kattn.ops.routed import X
 
 @dataclass(frozen=True)
 class Far:
@@ -53,6 +53,16 @@ class Trial:
         steps = (self.errors <= tolerance**2 * self.norms).cumprod(1).sum(1)
         thresholds = self.errors.new_tensor([0, *LADDER]) * tolerance
         return thresholds[steps], F.pad(self.cost, (1, 0), value=1.0).gather(1, steps[:, None])[:, 0]
+
+
+def dense_heads(x: Tensor) -> Tensor:
+    """One row's keys or values [1, N, L, D] as [N, L, D]."""
+    return widen(x[0]).contiguous()
+
+
+def scaled_queries(query: Tensor, call: Call) -> Tensor:
+    """One row's queries [1, H, L, D] as [N, G · L, D], times the scale."""
+    return (widen(query) * call.scale).reshape(call.key.shape[1], -1, query.shape[-1]).contiguous()
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Partial:
@@ -108,7 +118,10 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
     bags = (marks + length * torch.arange(probes, device=query.device)[:, None]).flatten(1).int()
     values = F.pad(far.table.values[:, :length], (0, 1), value=1.0)
     gains = torch.stack(
-        [F.embedding_bag(rows, values[n], bags[n], mode="sum", per_sample_weights=weights[n].flatten()) for n in range(heads)]
+        [
+            F.embedding_bag(rows, values[n], bags[n], mode="sum", per_sample_weights=weights[n].flatten())
+            for n in range(heads)
+        ]
     ).unflatten(1, (probes, -1))
 
     base = (F.pad(estimate[0], (0, 1), value=1.0) * (estimate[1] - peak).exp()[..., None])[:, :, None]

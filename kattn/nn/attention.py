@@ -82,9 +82,13 @@ class Attention(nn.Module):
             nn.init.zeros_(self.out_proj.bias)
         self.conv_weight = None
         if conv_kernel:
-            self.conv_weight = nn.Parameter(torch.empty(num_heads, conv_kernel).uniform_(-1, 1) / math.sqrt(conv_kernel))
+            self.conv_weight = nn.Parameter(
+                torch.empty(num_heads, conv_kernel).uniform_(-1, 1) / math.sqrt(conv_kernel)
+            )
         method = parse_method(method)
-        self.mechanism = Redrawn(method, self.head_dim, redraw_every) if redraw_every else Mechanism(method, self.head_dim)
+        self.mechanism = (
+            Redrawn(method, self.head_dim, redraw_every) if redraw_every else Mechanism(method, self.head_dim)
+        )
 
     @classmethod
     def from_multihead(cls, source: nn.MultiheadAttention, method: MethodLike, **options: Any) -> Self:
@@ -95,7 +99,9 @@ class Attention(nn.Module):
             raise ValueError("nn.MultiheadAttention has a key head for every query head, so num_kv_heads cannot differ")
         options = {"dropout": source.dropout, "batch_first": source.batch_first, **options}
         bias = source.in_proj_bias is not None
-        layer = cls(source.embed_dim, source.num_heads, method, bias=bias, kdim=source.kdim, vdim=source.vdim, **options)
+        layer = cls(
+            source.embed_dim, source.num_heads, method, bias=bias, kdim=source.kdim, vdim=source.vdim, **options
+        )
         layer.to(source.out_proj.weight)
         for name, parameter in source.named_parameters():
             owner, _, leaf = name.rpartition(".")
@@ -177,7 +183,11 @@ class Attention(nn.Module):
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         # Three products, not one: the results come out dense, and their gradients need no joining.
         packed = self.in_proj_weight
-        weights: Any = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight] if packed is None else packed.split(self.widths)
+        weights: Any = (
+            [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+            if packed is None
+            else packed.split(self.widths)
+        )
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.split(self.widths)
         return [F.linear(x, weight, bias) for x, weight, bias in zip(inputs, weights, biases)]
 
@@ -198,7 +208,9 @@ class Attention(nn.Module):
         rows = list(query.unbind())
         padded = nn.utils.rnn.pad_sequence(rows, batch_first=True)
         lengths = [len(row) for row in rows]
-        mask = torch.arange(padded.shape[1], device=padded.device) < torch.tensor(lengths, device=padded.device)[:, None]
+        mask = (
+            torch.arange(padded.shape[1], device=padded.device) < torch.tensor(lengths, device=padded.device)[:, None]
+        )
         out = self._attend(padded, padded, padded, {"key_mask": mask, "segment_ids": None, "is_causal": is_causal})
         return torch.nested.as_nested_tensor([row[:length] for row, length in zip(out, lengths)], layout=query.layout)
 

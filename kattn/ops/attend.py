@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.ops import fused, tiled
+from kattn.ops import fused, onednn, tiled
 from kattn.ops.runtime import fake_attention, needs_grad, opaque, wide, widen
 
 Partial = tuple[Tensor, Tensor]
@@ -54,6 +54,7 @@ def _attend_forward(
     # A GPU's fused kernel shares out queries, not keys, so a few rows would leave most of the card idle.
     few_rows = q.is_cuda and q.shape[:3].numel() < 2**14 and k.shape[2] > 4 * q.shape[2]
     kernel = fused.forward if fused.supports(q, v) and not few_rows else tiled.forward
+    kernel = onednn.forward if onednn.wins(q, k) else kernel
     out, lse = kernel(q, k, v, bias, scale, is_causal)
     return out.to(query.dtype), lse
 
@@ -79,7 +80,9 @@ def _attend_backward(
 ) -> list[Tensor]:
     with torch.autocast(query.device.type, enabled=False):
         q, k, v = widen(query), widen(key), widen(value)
-        *grads, grad_bias = tiled.backward(q, k, v, bias, widen(out), lse, widen(grad_out), grad_lse, scale, is_causal, wanted)
+        *grads, grad_bias = tiled.backward(
+            q, k, v, bias, widen(out), lse, widen(grad_out), grad_lse, scale, is_causal, wanted
+        )
     return [grad.to(x.dtype) for grad, x in zip(grads, (query, key, value))] + [grad_bias]
 
 
@@ -103,6 +106,6 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        *grads, grad_bias = _attend_backward(*saved, grad_out, grad_lse, *ctx.options, list(ctx.needs_input_grad[:4]))
+        saved, arguments = ctx.saved_tensors, (grad_out, grad_lse, *ctx.options, list(ctx.needs_input_grad[:4]))
+        *grads, grad_bias = _attend_backward(*saved, *arguments)
         return *grads, None if saved[3] is None else grad_bias.sum_to_size(saved[3].shape), None, None, None

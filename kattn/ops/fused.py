@@ -1,4 +1,4 @@
-"""PyTorch's private fused kernels, which unlike SDPA return the log-sum-exp. No other file calls them."""
+"""PyTorch's private kernels, chiefly those that unlike SDPA return the log-sum-exp. No other file calls them."""
 
 import math
 
@@ -68,14 +68,7 @@ def _aligned(x: Tensor) -> Tensor:
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
 
 
-def inner_products(rows: Tensor, columns: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """rows columnsᵀ + offsets for [N, m, D], [N, n, D] and [N, n], without gradients.
-
-    Large ones go through oneDNN, which on AMD processors is twice as fast as the MKL behind `@`.
-    """
-    large = len(rows) == 1 and rows.shape[1] * columns.shape[1] >= 2**16
-    if large and rows.device.type == "cpu" and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        bias = None if offsets is None else offsets[0].contiguous()
-        return torch.ops.mkldnn._linear_pointwise(rows[0], columns[0].contiguous(), bias, "none", [], "")[None]
-    products = rows @ columns.mT
-    return products if offsets is None else products.add_(offsets[:, None])
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` through oneDNN, without gradients."""
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")

@@ -93,7 +93,9 @@ def _tiles(
     def footprint(width: int) -> int:
         return (height + width) * (dim + value_dim) + height * width
 
-    scratch = query.new_empty(min(max(X.get('te',4) * tile_elements(device), footprint(widths[0])), len(widths) * footprint(widths[0])))
+    scratch = query.new_empty(
+        min(max(4 * tile_elements(device), footprint(widths[0])), len(widths) * footprint(widths[0]))
+    )
     slots = torch.arange(widths[0], device=device)
     start = 0
     while start < len(widths):
@@ -115,7 +117,6 @@ def _tiles(
         weights.baddbmm_(keys, queries.mT, alpha=LOG2E).clamp_(max=_CEILING).exp2_()[:, 0].neg_()
         yield _Tiles(flat_rows, columns, queries, keys, values, weights, spare)
 
-X = {}
 
 class _Routed(torch.autograd.Function):
     @staticmethod

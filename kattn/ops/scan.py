@@ -185,7 +185,9 @@ def _scan_backward(
     grad_query, grad_key, grad_value, grad_projections, grad_summary, grad_weight = grads
     grad_projections.zero_()
     lse = lse.masked_fill(lse == -math.inf, math.inf) * LOG2E
-    by_query = [x.unflatten(1, (key.shape[1], -1)) for x in (grad_query, out, lse[..., None], grad_out, grad_lse[..., None])]
+    by_query = [
+        x.unflatten(1, (key.shape[1], -1)) for x in (grad_query, out, lse[..., None], grad_out, grad_lse[..., None])
+    ]
     with torch.autocast(query.device.type, enabled=False):
         for heads in _blocks(inputs, scale):
             block = heads.block
@@ -269,5 +271,5 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _scan_backward(*ctx.saved_tensors, grad_out, grad_lse, *ctx.options)
+        grads = _scan_backward(*ctx.saved_tensors, *(grad_out, grad_lse, *ctx.options))
         return *grads[:4], None, *grads[4:], None, None

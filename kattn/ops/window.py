@@ -25,7 +25,11 @@ def window_attention(
     span, tail = before + block + after, -(batch * length) % block
 
     def blocks(x: Tensor, fill: int = 0) -> Tensor:
-        return F.pad(x, (0, 0) * (x.ndim - 1) + (0, tail), value=fill).unflatten(0, (-1, block)) if tail else x.unflatten(0, (-1, block))
+        return (
+            F.pad(x, (0, 0) * (x.ndim - 1) + (0, tail), value=fill).unflatten(0, (-1, block))
+            if tail
+            else x.unflatten(0, (-1, block))
+        )
 
     def windows(x: Tensor, fill: int = 0) -> Tensor:
         return F.pad(x, (0, 0) * (x.ndim - 1) + (before, after + tail), value=fill).unfold(0, span, block)

@@ -35,7 +35,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--image", type=Path)
-    parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 8192], help="past the model's own, RoPE is scaled")
+    parser.add_argument(
+        "--lengths", nargs="+", type=int, default=[4096, 8192], help="past the model's own, RoPE is scaled"
+    )
     parser.add_argument("--every", type=int, default=1, help="measure every nth layer; the others run Refined")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw error against time")
 
@@ -52,7 +54,12 @@ def run(arguments: argparse.Namespace) -> None:
         for (name, size), layers in results.items():
             found, seconds = [error for error, _ in layers], sum(seconds for _, seconds in layers)
             curves[name].append((size, seconds / sdpa, fmean(found)))
-            figures = [f"{fmean(found):.3f}", f"{max(found):.3f}", f"{seconds / len(layers) * 1e3:.0f}", f"{sdpa / seconds:.2f}×"]
+            figures = [
+                f"{fmean(found):.3f}",
+                f"{max(found):.3f}",
+                f"{seconds / len(layers) * 1e3:.0f}",
+                f"{sdpa / seconds:.2f}×",
+            ]
             row([f"{length:,}", len(layers), f"{name} {size}", *figures])
         if arguments.plot:
             figure = Figure(figsize=(8, 4.6), layout="constrained")
@@ -61,7 +68,9 @@ def run(arguments: argparse.Namespace) -> None:
             figure.savefig(arguments.plot, dpi=110)
 
 
-def _measure(arguments: argparse.Namespace, length: int, methods: list[Any]) -> dict[tuple[str, str], list[tuple[float, float]]]:
+def _measure(
+    arguments: argparse.Namespace, length: int, methods: list[Any]
+) -> dict[tuple[str, str], list[tuple[float, float]]]:
     """The error and seconds of each layer, by name and size."""
     results, seen = defaultdict(list), []
 
@@ -70,11 +79,15 @@ def _measure(arguments: argparse.Namespace, length: int, methods: list[Any]) -> 
         tensors, is_causal, scale = (query, key, value), options["is_causal"], options["scale"]
         if (len(seen) - 1) % arguments.every:
             return kattn.attention(*tensors, kattn.Refined(), **options)
-        sdpa = functools.partial(F.scaled_dot_product_attention, *tensors, is_causal=is_causal, scale=scale, enable_gqa=True)
+        sdpa = functools.partial(
+            F.scaled_dot_product_attention, *tensors, is_causal=is_causal, scale=scale, enable_gqa=True
+        )
         runners = {("sdpa", ""): sdpa, ("mean", ""): functools.partial(mean_of_values, *tensors, options)}
         for method in (method for method in methods if not method.refusal(is_causal=is_causal)):
             size = f"{getattr(method, SIZES[method.name]):g}"
-            runners[method.name, size] = functools.partial(kattn.attention, *tensors, method, is_causal=is_causal, scale=scale)
+            runners[method.name, size] = functools.partial(
+                kattn.attention, *tensors, method, is_causal=is_causal, scale=scale
+            )
             if query.shape == key.shape and (peer := peer_for(method, tensors, None, is_causal)):
                 runners[peer.name, size] = peer.run
         outs: dict[Any, Tensor] = {}
@@ -94,9 +107,15 @@ def _load(arguments: argparse.Namespace, length: int) -> tuple[Any, dict[str, An
         model = samples.load_model(name)
         return model, samples.image_inputs(name, model, files.read_image(arguments.image), length)
     if length > (limit := config.max_position_embeddings):
-        config.rope_parameters |= {"rope_type": "yarn", "factor": length / limit, "original_max_position_embeddings": limit}
+        config.rope_parameters |= {
+            "rope_type": "yarn",
+            "factor": length / limit,
+            "original_max_position_embeddings": limit,
+        }
         config.max_position_embeddings = length
     config.use_cache = False
     text = files.read_text(arguments.text) if arguments.text else files.builtin_text()
-    (inputs,) = samples.text_windows(samples.load_tokenizer(name), text[: samples.CHARACTERS_PER_TOKEN * length], length)
+    (inputs,) = samples.text_windows(
+        samples.load_tokenizer(name), text[: samples.CHARACTERS_PER_TOKEN * length], length
+    )
     return samples.load_model(name, config=config), inputs

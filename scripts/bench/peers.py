@@ -41,7 +41,9 @@ def peer_for(method: kattn.Method, tensors: tuple[Tensor, ...], mask: Tensor | N
 
         layer = NystromAttention(heads * dim, dim, heads, num_landmarks=method.landmarks, residual=False)
         layer.to_qkv = layer.to_out = nn.Identity()
-        packed = rearrange(torch.stack(tensors).detach(), "n b h l d -> b l (n h d)").requires_grad_(query.requires_grad)
+        packed = rearrange(torch.stack(tensors).detach(), "n b h l d -> b l (n h d)").requires_grad_(
+            query.requires_grad
+        )
 
         def run() -> Tensor:
             # It fails on plain half precision, but not under autocast.

@@ -15,7 +15,11 @@ from bench.peers import peer_for
 from bench.timing import heading, race, row
 from kattn.measuring.resources import peak_bytes
 
-CASES = {"performer": (kattn.Performer(), False), "causal-performer": (kattn.Performer(), True), "nystrom": (kattn.Nystrom(), False)}
+CASES = {
+    "performer": (kattn.Performer(), False),
+    "causal-performer": (kattn.Performer(), True),
+    "nystrom": (kattn.Nystrom(), False),
+}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -33,18 +37,51 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     title = f"Batch {arguments.batch}, {arguments.heads} heads of {arguments.dim}, {arguments.dtype}"
-    columns = ["method", "tokens", "pass", "ms", "vs SDPA", "vs peer", "10% padded: time", "vs peer", "peak MB", "peer's", "SDPA's"]
+    columns = [
+        "method",
+        "tokens",
+        "pass",
+        "ms",
+        "vs SDPA",
+        "vs peer",
+        "10% padded: time",
+        "vs peer",
+        "peak MB",
+        "peer's",
+        "SDPA's",
+    ]
     heading(title, arguments.device, columns)
     for case, training, length in itertools.product(arguments.cases, (False, True), arguments.lengths):
         runners = _runners(arguments, *CASES[case], length, training)
         seconds = race(runners, arguments.device, arguments.patience)
 
         def ratio(slow: str, fast: str, seconds: dict[str, float] = seconds) -> str:
-            return f"{seconds[slow] / seconds[fast]:.{1 if seconds[slow] > 3 * seconds[fast] else 2}f}×" if slow in seconds else ""
+            return (
+                f"{seconds[slow] / seconds[fast]:.{1 if seconds[slow] > 3 * seconds[fast] else 2}f}×"
+                if slow in seconds
+                else ""
+            )
 
-        peaks = [f"{peak_bytes(runners[n], arguments.device) / 1e6:.1f}" if n in runners else "" for n in ("ours", "peer", "sdpa")]
-        speeds = [ratio("sdpa", "ours"), ratio("peer", "ours"), ratio("ours padded", "ours"), ratio("peer padded", "ours padded")]
-        row([case, f"{length:,}", "training" if training else "forward", f"{seconds['ours'] * 1e3:.2f}", *speeds, *peaks])
+        peaks = [
+            f"{peak_bytes(runners[n], arguments.device) / 1e6:.1f}" if n in runners else ""
+            for n in ("ours", "peer", "sdpa")
+        ]
+        speeds = [
+            ratio("sdpa", "ours"),
+            ratio("peer", "ours"),
+            ratio("ours padded", "ours"),
+            ratio("peer padded", "ours padded"),
+        ]
+        row(
+            [
+                case,
+                f"{length:,}",
+                "training" if training else "forward",
+                f"{seconds['ours'] * 1e3:.2f}",
+                *speeds,
+                *peaks,
+            ]
+        )
 
 
 def _runners(

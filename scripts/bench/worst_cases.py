@@ -44,7 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
     heading("A batch of 16 padded texts of up to 128 tokens", CPU, ["model", "converted against stock"])
     for name in arguments.models:
         model = samples.load_model(name).base_model
-        batch = {"input_ids": torch.randint(1000, (16, 128)), "attention_mask": torch.arange(128) < torch.randint(8, 129, (16, 1))}
+        batch = {
+            "input_ids": torch.randint(1000, (16, 128)),
+            "attention_mask": torch.arange(128) < torch.randint(8, 129, (16, 1)),
+        }
         models = {"stock": model, "ours": kattn.convert(twin(model))}
         seconds = race({key: functools.partial(m, **batch) for key, m in models.items()}, CPU, patience=6)
         row([name, f"{seconds['stock'] / seconds['ours']:.2f}×"])

@@ -9,7 +9,14 @@ TEXT = {
     "max_position_embeddings": 2048, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 8}
-VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 40, "patch_size": 4}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "image_size": 40,
+    "patch_size": 4,
+}
 TOKENS = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SEQ2SEQ = TOKENS | {
     "d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_attention_heads": 4, "decoder_attention_heads": 4,
@@ -20,7 +27,10 @@ MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attenti
 FAMILIES = {
     "bert": ("BertForMaskedLM", TEXT),
     "roberta": ("RobertaForMaskedLM", TEXT),
-    "distilbert": ("DistilBertForMaskedLM", TOKENS | {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 2048}),
+    "distilbert": (
+        "DistilBertForMaskedLM",
+        TOKENS | {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 2048},
+    ),
     "modernbert": ("ModernBertForMaskedLM", TEXT | {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2}),
     "gpt2": ("GPT2LMHeadModel", TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2048}),
     "gpt_neox": ("GPTNeoXForCausalLM", TEXT),
@@ -30,16 +40,28 @@ FAMILIES = {
     "mistral": ("MistralForCausalLM", GROUPED | {"sliding_window": None}),
     "gemma3": ("Gemma3ForCausalLM", GROUPED | MIXED),
     "mistral_window": ("MistralForCausalLM", GROUPED | {"sliding_window": 8}),
-    "gemma2": ("Gemma2ForCausalLM", GROUPED | MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "attn_implementation": "eager"}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        GROUPED
+        | MIXED
+        | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    ),
     "gpt_oss": ("GptOssForCausalLM", GROUPED | MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1}),
     "bart": ("BartForConditionalGeneration", SEQ2SEQ | {"max_position_embeddings": 2048}),
-    "t5": ("T5ForConditionalGeneration", TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1}),
-    "whisper": ("WhisperForConditionalGeneration", SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 100, "max_target_positions": 128, "begin_suppress_tokens": None}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    ),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        SEQ2SEQ
+        | {"num_mel_bins": 8, "max_source_positions": 100, "max_target_positions": 128, "begin_suppress_tokens": None},
+    ),
     "vit": ("ViTForImageClassification", VISION),
     "dinov2": ("Dinov2Model", VISION),
     "clip": ("CLIPModel", {"text_config": TEXT, "vision_config": VISION}),
     "mpnet": ("MPNetModel", TEXT),
-}  # fmt: skip
+}
 ENCODERS = ["bert", "roberta", "distilbert", "modernbert"]
 DECODERS = ["gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "gemma3"]
 UNAPPROXIMABLE = ["mistral_window", "gemma2", "gpt_oss"]
@@ -68,7 +90,14 @@ def inputs(family, side=None, length=100):
     image = {"pixel_values": torch.randn(2, 3, 40, 40, generator=generator)}
     targets = {"decoder_input_ids": torch.randint(3, 100, (2, 100), generator=generator)}
     sound = {"input_features": torch.randn(2, 8, 200, generator=generator)}
-    others = {"vit": image, "dinov2": image, "clip": text | image, "whisper": sound | targets, "bart": text | targets, "t5": text | targets}
+    others = {
+        "vit": image,
+        "dinov2": image,
+        "clip": text | image,
+        "whisper": sound | targets,
+        "bart": text | targets,
+        "t5": text | targets,
+    }
     return others.get(family, text)
 
 
@@ -76,7 +105,12 @@ def output(model, batch):
     """The model's main output, at real positions."""
     result = model(**batch)
     if "text_embeds" in result:
-        return torch.cat([result.text_model_output.last_hidden_state[batch["attention_mask"].bool()].flatten(), result.image_embeds.flatten()])
+        return torch.cat(
+            [
+                result.text_model_output.last_hidden_state[batch["attention_mask"].bool()].flatten(),
+                result.image_embeds.flatten(),
+            ]
+        )
     mask = batch.get("attention_mask")
     return result[0] if mask is None or mask.ndim != 2 or "decoder_input_ids" in batch else result[0][mask.bool()]
 
@@ -86,4 +120,6 @@ def tokenizer():
     vocabulary = {token: n for n, token in enumerate(["[PAD]", "[UNK]", "[MASK]", "\n", *map(chr, range(32, 127))])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="[UNK]"))
     backend.decoder = tokenizers.decoders.Fuse()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]", unk_token="[UNK]", mask_token="[MASK]")
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="[PAD]", unk_token="[UNK]", mask_token="[MASK]"
+    )

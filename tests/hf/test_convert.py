@@ -13,7 +13,9 @@ from tests.support import REFINED, assert_near, error
 
 PERFORMER, NYSTROM = kattn.Performer(features=32), kattn.Nystrom(landmarks=8)
 SMALL_REFINED = dataclasses.replace(REFINED, chunk=16, tolerance=0.5)
-TEXT_CASES = [(f, m) for f in ENCODERS + DECODERS for m in (PERFORMER, NYSTROM, SMALL_REFINED) if f in ENCODERS or m != NYSTROM]
+TEXT_CASES = [
+    (f, m) for f in ENCODERS + DECODERS for m in (PERFORMER, NYSTROM, SMALL_REFINED) if f in ENCODERS or m != NYSTROM
+]
 pytestmark = pytest.mark.filterwarnings("error:.*ran exact attention")
 
 
@@ -83,7 +85,9 @@ def test_padding_changes_nothing(family, method, side, device):
 @pytest.mark.parametrize("marked_by", ["positions", "positions without a cache", "boundaries"])
 def test_packed_documents_equal_each_alone(family, method, marked_by):
     model, batch = kattn.convert(build(family).double(), method), packed([70, 90])
-    extra = {"boundaries": {"cu_seq_lens_q": torch.tensor([0, 70, 160])}, "positions": {}}.get(marked_by, {"use_cache": False})
+    extra = {"boundaries": {"cu_seq_lens_q": torch.tensor([0, 70, 160])}, "positions": {}}.get(
+        marked_by, {"use_cache": False}
+    )
     alone = model(**{name: x[:, 70:] for name, x in batch.items()}).logits
     assert_near(model(**batch, **extra).logits[:, 70:], alone)
 
@@ -114,12 +118,16 @@ def test_performers_cached_generation_equals_uncached(family, cache):
     assert_near(generate(model, batch, cache_implementation=cache), generate(model, batch, use_cache=False), 1e-4)
 
 
-@pytest.mark.parametrize("search", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"cache_implementation": "static"}], ids=str)
+@pytest.mark.parametrize(
+    "search", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"cache_implementation": "static"}], ids=str
+)
 def test_refined_keeps_every_kind_of_generation(search):
     model, prompt = build("llama"), torch.randint(3, 10, (1, 200))
     options = {"max_new_tokens": 8, "do_sample": False, "disable_compile": True, **search}
     expected = model.generate(prompt, **options)
-    assert torch.equal(kattn.convert(model, dataclasses.replace(REFINED, tolerance=0.002)).generate(prompt, **options), expected)
+    assert torch.equal(
+        kattn.convert(model, dataclasses.replace(REFINED, tolerance=0.002)).generate(prompt, **options), expected
+    )
 
 
 def test_the_default_is_refined_and_leaves_short_inputs_exact():
@@ -146,7 +154,9 @@ def test_a_mask_that_cannot_be_expressed_is_honoured_exactly(kind):
         overlay = {"overlay": {"or_mask_function": lambda b, h, q, k: k < 40}, "blocks": {"block_sequence_ids": blocks}}
         if kind == "dense":
             return model(ids, attention_mask=(torch.arange(100) % 3 == 0).expand(2, 1, 100, 100)).logits
-        mask = masking_utils.create_causal_mask(model.config, model.model.embed_tokens(ids), None, None, **overlay[kind])
+        mask = masking_utils.create_causal_mask(
+            model.config, model.model.embed_tokens(ids), None, None, **overlay[kind]
+        )
         return model(ids, attention_mask=mask).logits
 
     expected = run(build("llama"))
@@ -191,7 +201,9 @@ def test_an_error_leaves_the_model_untouched(family, method, message):
 
 def test_methods_by_pattern():
     model = kattn.convert(build("bert", num_hidden_layers=12), {"layer.1": "nystrom", "*.layer.[0-3].*": PERFORMER})
-    assert [s.method for s in kattn.layer_status(model)] == [PERFORMER, kattn.Nystrom(), PERFORMER, PERFORMER] + [kattn.Exact()] * 8
+    assert [s.method for s in kattn.layer_status(model)] == [PERFORMER, kattn.Nystrom(), PERFORMER, PERFORMER] + [
+        kattn.Exact()
+    ] * 8
 
 
 def test_a_model_that_shares_the_config_is_not_switched():
@@ -224,7 +236,11 @@ def test_modules_of_kattn_layers_convert_and_restore():
     assert torch.equal(kattn.restore(layer)(x)[0], expected)
 
 
-@pytest.mark.parametrize(("family", "method"), [("bert", NYSTROM), ("gpt2", PERFORMER), ("gemma3", SMALL_REFINED), ("t5", PERFORMER)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("bert", NYSTROM), ("gpt2", PERFORMER), ("gemma3", SMALL_REFINED), ("t5", PERFORMER)],
+    ids=str,
+)
 def test_trainer_with_and_without_checkpointing(family, method, tmp_path):
     batch = inputs(family, "right")
     batch["labels"] = batch.get("decoder_input_ids", batch["input_ids"]).clone()
@@ -232,11 +248,20 @@ def test_trainer_with_and_without_checkpointing(family, method, tmp_path):
     weights = []
     for checkpointing in (False, True):
         model = kattn.convert(build(family), method)
-        options = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+        options = {
+            "max_steps": 2,
+            "optim": "sgd",
+            "learning_rate": 0.1,
+            "use_cpu": True,
+            "report_to": [],
+            "disable_tqdm": True,
+        }
         arguments = transformers.TrainingArguments(tmp_path, gradient_checkpointing=checkpointing, **options)
         with torch.enable_grad():
             transformers.Trainer(model, arguments, train_dataset=rows).train()
         weights.append(torch.nn.utils.parameters_to_vector(model.parameters()))
     start = torch.nn.utils.parameters_to_vector(build(family).parameters())
     assert_near(weights[1] - start, weights[0] - start, 1e-3)
-    assert_near(output(kattn.from_pretrained(tmp_path / "checkpoint-2"), inputs(family)), output(model.eval(), inputs(family)))
+    assert_near(
+        output(kattn.from_pretrained(tmp_path / "checkpoint-2"), inputs(family)), output(model.eval(), inputs(family))
+    )

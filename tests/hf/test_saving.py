@@ -63,7 +63,10 @@ def test_other_loaders_fail_and_name_the_way(saved):
 
 def test_loading_fails_without_kattn_too(saved):
     code = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
-    assert "kattn.from_pretrained" in subprocess.run([sys.executable, "-c", code, saved], capture_output=True, text=True).stderr
+    assert (
+        "kattn.from_pretrained"
+        in subprocess.run([sys.executable, "-c", code, saved], capture_output=True, text=True).stderr
+    )
 
 
 def test_a_tower_does_not_load_unconverted(tmp_path):
@@ -75,8 +78,15 @@ def test_a_tower_does_not_load_unconverted(tmp_path):
 def test_a_loaded_model_works_in_a_pipeline(saved):
     model, words = kattn.from_pretrained(saved), tokenizer()
     options = {"max_new_tokens": 6, "do_sample": False}
-    expected = words.decode(model.generate(**words("hello there", return_tensors="pt"), **options)[0], skip_special_tokens=True)
-    assert transformers.pipeline("text-generation", model, tokenizer=words, device="cpu")("hello there", **options)[0]["generated_text"] == expected
+    expected = words.decode(
+        model.generate(**words("hello there", return_tensors="pt"), **options)[0], skip_special_tokens=True
+    )
+    assert (
+        transformers.pipeline("text-generation", model, tokenizer=words, device="cpu")("hello there", **options)[0][
+            "generated_text"
+        ]
+        == expected
+    )
 
 
 def test_a_restored_model_saves_as_stock(saved, tmp_path):
@@ -102,7 +112,9 @@ def test_a_config_that_does_not_fit_is_refused(saved, change, message):
 
 
 def test_missing_projections_are_refused(saved):
-    tensors = {name: x.clone() for name, x in load_file(saved / "model.safetensors").items() if "projections_1" not in name}
+    tensors = {
+        name: x.clone() for name, x in load_file(saved / "model.safetensors").items() if "projections_1" not in name
+    }
     save_file(tensors, saved / "model.safetensors", metadata={"format": "pt"})
     with pytest.raises(ValueError, match="lacks the projections"):
         kattn.from_pretrained(saved)
@@ -114,11 +126,23 @@ def test_format_1_as_written(tmp_path):
     model.save_pretrained(tmp_path)
     saved = torch.randn(4, 8)
     tensors = {name: x.clone() for name, x in load_file(tmp_path / "model.safetensors").items()}
-    save_file(tensors | {"model.layers.1.self_attn.kattn.projections_1": saved}, tmp_path / "model.safetensors", metadata={"format": "pt"})
-    methods = [{"name": "refined", "tolerance": 0.03, "budget": None, "fallback": True, "chunk": 1024}, {"name": "performer", "features": 4, "seed": 0}]
-    layers = [{"path": f"model.layers.{n}.self_attn", "method": method, "reason": None} for n, method in enumerate(methods)]
+    save_file(
+        tensors | {"model.layers.1.self_attn.kattn.projections_1": saved},
+        tmp_path / "model.safetensors",
+        metadata={"format": "pt"},
+    )
+    methods = [
+        {"name": "refined", "tolerance": 0.03, "budget": None, "fallback": True, "chunk": 1024},
+        {"name": "performer", "features": 4, "seed": 0},
+    ]
+    layers = [
+        {"path": f"model.layers.{n}.self_attn", "method": method, "reason": None} for n, method in enumerate(methods)
+    ]
     marker = "converted by kattn, so load it with kattn.from_pretrained"
-    edit_config(tmp_path, lambda config: config.update(attn_implementation=marker, kattn={"format": 1, "eager": False, "layers": layers}))
+    edit_config(
+        tmp_path,
+        lambda config: config.update(attn_implementation=marker, kattn={"format": 1, "eager": False, "layers": layers}),
+    )
     loaded = kattn.from_pretrained(tmp_path)
     assert [status.method for status in kattn.layer_status(loaded)] == [kattn.Refined(0.03), kattn.Performer(4)]
     assert torch.equal(projections(loaded)[0], saved)

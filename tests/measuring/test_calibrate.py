@@ -34,11 +34,12 @@ def test_a_layer_that_fails_the_check_stays_exact(monkeypatch):
     monkeypatch.setattr("kattn.measuring.calibration.errors", lambda *_: (next(found), []))
     first, second = kattn.calibrate(build("bert"), sample(), 0.05)
     assert (first.status.method, first.checked_error) == (kattn.Exact(), 0.2)
-    assert second.status.method == kattn.Refined(0.1)
+    assert second.status.method == kattn.Refined(0.14)
 
 
 @pytest.mark.parametrize(
-    ("shape", "bound", "message"), [((1, 400), 0.05, "two inputs"), ((2, 20), 0.05, "too short"), ((2, 400), 5, "max_error")]
+    ("shape", "bound", "message"),
+    [((1, 400), 0.05, "two inputs"), ((2, 20), 0.05, "too short"), ((2, 400), 5, "max_error")],
 )
 def test_bad_requests_change_nothing(shape, bound, message):
     model = build("bert")

@@ -50,7 +50,10 @@ def test_peak_bytes_follows_what_is_freed():
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_perplexity_is_the_models_own(family, device):
     changes = {"final_logit_softcapping": 1.0} if family == "gemma3" else {}
-    model, batch = build(family, **changes).to(device), {n: x.to(device) for n, x in inputs(family, "right", length=700).items()}
+    model, batch = (
+        build(family, **changes).to(device),
+        {n: x.to(device) for n, x in inputs(family, "right", length=700).items()},
+    )
     report = kattn.measure(model, batch, [PERFORMER, "nystrom"], seeds=1)
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     for label in ("exact", str(PERFORMER)):
@@ -68,7 +71,16 @@ def test_masked_accuracy_is_the_models_own():
     assert "masked_accuracy" in kattn.measure(model, batch, PERFORMER, tokenizer=tokenizer()).outputs["exact"]
 
 
-@pytest.mark.parametrize(("family", "figure"), [("dinov2", "cosine"), ("vit", "cosine"), ("clip", "cosine"), ("whisper", "top1_agreement"), ("bart", "top1_agreement")])
+@pytest.mark.parametrize(
+    ("family", "figure"),
+    [
+        ("dinov2", "cosine"),
+        ("vit", "cosine"),
+        ("clip", "cosine"),
+        ("whisper", "top1_agreement"),
+        ("bart", "top1_agreement"),
+    ],
+)
 def test_other_models_get_a_figure_and_are_left_as_they_were(family, figure):
     model, batch = build(family).train(), inputs(family)
     before = (str(model), model.config.to_dict())
@@ -103,7 +115,9 @@ def test_a_sweep_is_saved_and_drawn(tmp_path):
     assert len(report.summaries) == 15
     assert model.name_or_path in str(report)
     report.save_json(tmp_path / "report.json")
-    assert json.loads((tmp_path / "report.json").read_text())["layers"][0]["head_errors"] == report.layers[0].head_errors
+    assert (
+        json.loads((tmp_path / "report.json").read_text())["layers"][0]["head_errors"] == report.layers[0].head_errors
+    )
     assert [path.read_bytes()[1:4] for path in report.save_plots(tmp_path)] == [b"PNG"] * 3
 
 

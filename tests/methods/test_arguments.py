@@ -9,7 +9,9 @@ import kattn
 from tests.support import assert_near, gaussian
 
 
-@pytest.mark.parametrize("method", [kattn.Exact(), kattn.Performer(512, 3), kattn.Nystrom(8), kattn.Refined(0.1, 64, False)], ids=str)
+@pytest.mark.parametrize(
+    "method", [kattn.Exact(), kattn.Performer(512, 3), kattn.Nystrom(8), kattn.Refined(0.1, 64, False)], ids=str
+)
 def test_a_method_is_its_spelling(method):
     assert kattn.parse_method(str(method)) == method
 
@@ -68,5 +70,6 @@ def test_exact_takes_a_dense_bias():
 
 
 def test_importing_kattn_and_its_command_loads_nothing_heavy():
-    code = "import sys, kattn, kattn.cli; assert not {'torch', 'transformers', 'matplotlib', 'datasets'} & set(sys.modules)"
+    heavy = {"torch", "transformers", "matplotlib", "datasets"}
+    code = f"import sys, kattn, kattn.cli; assert not {heavy} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -14,7 +14,13 @@ from kattn.measuring.resources import peak_bytes
 from tests.methods.references import reference
 from tests.support import REFINED, assert_near, clustered, error, gaussian, with_gradients
 
-METHODS = [kattn.Exact(), kattn.Performer(features=32), kattn.Nystrom(landmarks=16), REFINED, dataclasses.replace(REFINED, budget=40)]
+METHODS = [
+    kattn.Exact(),
+    kattn.Performer(features=32),
+    kattn.Nystrom(landmarks=16),
+    REFINED,
+    dataclasses.replace(REFINED, budget=40),
+]
 CASES = [(method, causal) for method in METHODS for causal in (False, True) if not method.refusal(is_causal=causal)]
 CLASSIC = [case for case in CASES if not isinstance(case[0], kattn.Refined)]
 
@@ -55,7 +61,9 @@ def test_the_suite_reaches_landmarks_and_routes(method, causal, device):
 
 
 @over(CLASSIC)
-@pytest.mark.parametrize("shape", [{}, {"heads": 4, "kv_heads": 2}, {"queries": 70}, {"value_dim": 24}, {"dim": 10}], ids=str)
+@pytest.mark.parametrize(
+    "shape", [{}, {"heads": 4, "kv_heads": 2}, {"queries": 70}, {"value_dim": 24}, {"dim": 10}], ids=str
+)
 def test_equals_the_paper_forward_and_backward(method, causal, shape, device):
     tensors = gaussian(150, device=device, **shape)
     expected = with_gradients(lambda *x: reference(*x, method, causal), tensors)
@@ -70,7 +78,9 @@ def test_equals_the_paper_forward_and_backward(method, causal, shape, device):
 def test_padding_changes_nothing_and_is_never_read(method, causal, kind, fill, mask_queries, device):
     tensors, mask = clustered(device=device), padding(kind, device)
     masks = {"key_mask": mask.expand(2, -1)} | ({"query_mask": mask.expand(2, -1)} if mask_queries else {})
-    padded = with_gradients(lambda *x: bind(method, causal, **masks)(*x)[:, :, mask], [spread(x, mask, fill) for x in tensors])
+    padded = with_gradients(
+        lambda *x: bind(method, causal, **masks)(*x)[:, :, mask], [spread(x, mask, fill) for x in tensors]
+    )
     plain = with_gradients(bind(method, causal), tensors)
     assert_near(padded[0], plain[0])
     for ours, theirs in zip(padded[1:], plain[1:]):
@@ -80,7 +90,9 @@ def test_padding_changes_nothing_and_is_never_read(method, causal, kind, fill, m
 @every_case
 def test_queries_outside_the_query_mask_give_zeros(method, causal, device):
     mask = padding("middle", device).expand(2, -1)
-    assert not bind(method, causal, key_mask=mask, query_mask=mask)(*clustered(264, device=device))[:, :, ~mask[0]].any()
+    assert not bind(method, causal, key_mask=mask, query_mask=mask)(*clustered(264, device=device))[
+        :, :, ~mask[0]
+    ].any()
 
 
 @over([case for case in CASES if getattr(case[0], "budget", None) is None])
@@ -109,7 +121,9 @@ def test_cross_attention_with_both_sides_padded(method, causal, real_queries, de
     query, key, value = clustered(200, queries=120, device=device)
     masks = {"key_mask": torch.arange(200) < 150, "query_mask": torch.arange(120) >= 120 - real_queries}
     out = bind(method, causal, **{name: mask.expand(2, -1) for name, mask in masks.items()})(query, key, value)
-    assert_near(out[:, :, -real_queries:], bind(method, causal)(query[:, :, -real_queries:], key[:, :, :150], value[:, :, :150]))
+    assert_near(
+        out[:, :, -real_queries:], bind(method, causal)(query[:, :, -real_queries:], key[:, :, :150], value[:, :, :150])
+    )
 
 
 @every_case
@@ -161,7 +175,9 @@ def test_independent_queries_do_not_affect_each_other(method, causal, device):
 @pytest.mark.parametrize("length", [1, 10, 65, 130])
 def test_any_length_and_no_mask_equals_a_full_one(method, causal, length, device):
     tensors = clustered(length, device=device)
-    assert_near(bind(method, causal, key_mask=torch.ones(2, length, dtype=torch.long))(*tensors), bind(method, causal)(*tensors))
+    assert_near(
+        bind(method, causal, key_mask=torch.ones(2, length, dtype=torch.long))(*tensors), bind(method, causal)(*tensors)
+    )
 
 
 @every_case
@@ -193,7 +209,11 @@ def test_large_logits_stay_finite_and_in_the_range_of_the_values(method, causal,
 @pytest.mark.parametrize(("factor", "bound"), [(2, 5e-5), (30, 3e-3)])
 def test_no_epsilon_pools_large_logits(method, causal, factor, bound, device):
     query, key, value = gaussian(device=device)
-    assert_near(bind(method, causal)(query * factor, key * factor, value), reference(query * factor, key * factor, value, method, causal), bound)
+    assert_near(
+        bind(method, causal)(query * factor, key * factor, value),
+        reference(query * factor, key * factor, value, method, causal),
+        bound,
+    )
 
 
 @every_case
@@ -207,7 +227,11 @@ def test_weights_sum_to_one(method, causal, device):
 @bidirectional_cases
 def test_a_shift_common_to_all_keys_is_ignored(method, causal, device):
     query, key, value = clustered(device=device)
-    assert_near(bind(method, causal)(query, key + 5 * torch.randn(16, device=device), value), bind(method, causal)(query, key, value), 1e-4)
+    assert_near(
+        bind(method, causal)(query, key + 5 * torch.randn(16, device=device), value),
+        bind(method, causal)(query, key, value),
+        1e-4,
+    )
 
 
 @every_case
@@ -257,7 +281,10 @@ def test_little_is_saved_for_backward(method, causal, device):
 @every_case
 @pytest.mark.parametrize("padded", [False, True])
 def test_gradcheck(method, causal, padded, device):
-    tensors = [x.requires_grad_() for x in clustered(150, batch=1, heads=2, kv_heads=1, dim=4, dtype=torch.float64, device=device)]
+    tensors = [
+        x.requires_grad_()
+        for x in clustered(150, batch=1, heads=2, kv_heads=1, dim=4, dtype=torch.float64, device=device)
+    ]
     run = bind(method, causal, key_mask=(torch.arange(150) % 9 > 0)[None] if padded else None)
     assert torch.autograd.gradcheck(run, tensors, fast_mode=True, nondet_tol=1e-10)
 
@@ -265,7 +292,9 @@ def test_gradcheck(method, causal, padded, device):
 @every_case
 def test_recomputation_gives_the_same_gradients(method, causal, device):
     tensors, run = clustered(device=device), bind(method, causal)
-    for ours, theirs in zip(with_gradients(lambda *x: checkpoint(run, *x, use_reentrant=False), tensors), with_gradients(run, tensors)):
+    for ours, theirs in zip(
+        with_gradients(lambda *x: checkpoint(run, *x, use_reentrant=False), tensors), with_gradients(run, tensors)
+    ):
         assert_near(ours, theirs, 1e-6)
 
 
@@ -322,7 +351,11 @@ def test_error_falls_as_the_method_grows(method, causal, device):
     query, key, value = clustered(512, topics=40, noise=0.3, device=device)
     if isinstance(method, kattn.Nystrom):  # its landmarks need neighbours to be alike
         query, key, value = (x.cumsum(2) / 16 for x in gaussian(512, device=device))
-    option, sizes = {"performer": ("features", [16, 256, 4096]), "nystrom": ("landmarks", [4, 32, 512]), "refined": ("tolerance", [0.2, 0.02, 0.002])}[method.name]
+    option, sizes = {
+        "performer": ("features", [16, 256, 4096]),
+        "nystrom": ("landmarks", [4, 32, 512]),
+        "refined": ("tolerance", [0.2, 0.02, 0.002]),
+    }[method.name]
     tensors = (query / 2, key / 2, value)
     exact = bind(kattn.Exact(), causal)(*tensors)
     errors = [error(bind(dataclasses.replace(method, **{option: size}), causal)(*tensors), exact) for size in sizes]

@@ -31,7 +31,10 @@ def test_seeds_differ_and_projections_can_be_supplied():
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_projections_get_gradients(causal, device):
-    tensors = [*gaussian(100, queries=80, dim=4, dtype=torch.float64, device=device), METHOD.draw(4).to(device, torch.float64)]
+    tensors = [
+        *gaussian(100, queries=80, dim=4, dtype=torch.float64, device=device),
+        METHOD.draw(4).to(device, torch.float64),
+    ]
 
     def run(query, key, value, projections):
         return kattn.attention(query, key, value, METHOD, is_causal=causal, projections=projections)
@@ -63,5 +66,7 @@ def test_keys_that_keep_rising_above_the_stabiliser(device):
 def test_not_one_bit_depends_on_later_keys(device):
     query, key, value = gaussian(device=device)
     smaller = torch.cat([key[:, :, :100] * 20, key[:, :, 100:]], 2)  # far likelier than those before: they end a chunk
-    outs = [kattn.attention(query[:1, :1], k[:1, :1], value[:1, :1], METHOD, is_causal=True) for k in (key * 20, smaller)]
+    outs = [
+        kattn.attention(query[:1, :1], k[:1, :1], value[:1, :1], METHOD, is_causal=True) for k in (key * 20, smaller)
+    ]
     assert torch.equal(outs[0][:, :, :100], outs[1][:, :, :100])

@@ -62,7 +62,9 @@ def test_one_key_that_one_query_wants_is_found(causal):
     key[0, 0, 1500] += secret
     query[0, 0, 6900] = 4 * secret
     value[0, 0, 1500] = 5.0
-    out, exact = (kattn.attention(query, key, value, method, is_causal=causal)[0, 0, 6900] for method in ("refined", "exact"))
+    out, exact = (
+        kattn.attention(query, key, value, method, is_causal=causal)[0, 0, 6900] for method in ("refined", "exact")
+    )
     assert exact.mean() > 4
     assert_near(out, exact, 0.02)
 
