@@ -13,11 +13,11 @@ from torch import Tensor
 from kattn.kernels.clusters import Clusters
 from kattn.methods.base import Call, Usage
 from kattn.ops.attend import Partial, attend, merge
-from kattn.ops.onednn import inner_products
+from kattn.ops.onednn import inner_products, speedup
 from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
 from kattn.ops.runtime import widen
 
-# Refining a cluster of n keys takes as long as exact attention to _PER_KEY · n + _PER_PAIR keys.
+# Refining a cluster of n keys takes as long as SDPA on _PER_KEY · n + _PER_PAIR keys.
 _PER_KEY, _PER_PAIR = 1.35, 24.0
 
 LADDER = tuple(2 ** (step / 4) for step in range(-16, 5))
@@ -91,8 +91,8 @@ def _score_factors(query: Tensor, clusters: Clusters, estimate: Partial) -> tupl
     return rows, columns, (unusual / size).log_() - estimate[1]
 
 
-def _prices(clusters: Clusters) -> Tensor:
-    return clusters.sizes.to(clusters.keys.dtype) * _PER_KEY + _PER_PAIR
+def _prices(far: Far) -> Tensor:
+    return (far.clusters.sizes.to(far.key.dtype) * _PER_KEY + _PER_PAIR) * speedup(far.key)
 
 
 @torch.no_grad()
@@ -126,7 +126,7 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
 
     base = (F.pad(estimate[0], (0, 1), value=1.0) * (estimate[1] - peak).exp()[..., None])[:, :, None]
     tried, exact = (x[..., :-1] / x[..., -1:] for x in (base + refined @ gains, base + gains.sum(2, keepdim=True)))
-    cost = (refined @ _prices(clusters)[:, None, :, None])[..., 0] / far.key.shape[1]
+    cost = (refined @ _prices(far)[:, None, :, None])[..., 0] / far.key.shape[1]
     return Trial((tried - exact).square().sum((1, 3)), exact.square().sum((1, 3)), cost.clamp(max=1).mean(1))
 
 
@@ -138,7 +138,7 @@ def _route(
     clusters, length = far.clusters, query.shape[1]
     rows, columns, offsets = _score_factors(query, clusters, estimate)
     offsets -= thresholds.clamp(min=1e-30).log()[:, None]
-    charges = torch.stack([_prices(clusters), clusters.sizes.to(query.dtype)], 1)
+    charges = torch.stack([_prices(far), clusters.sizes.to(query.dtype)], 1)
     queries, counts, dear, refined = [], [], [], []
     for n in range(len(query)):
         scores = inner_products(rows[n, None], columns[n, None], offsets[n, None])[0]

@@ -30,9 +30,14 @@ def inner_products(rows: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
     return (rows @ columns.mT).add_(offsets[:, None])
 
 
+def speedup(key: Tensor) -> float:
+    """About how much faster than SDPA `attend` is on `key` [..., L, D], given enough queries."""
+    return 1.4 if applies(key) and 512 <= key.shape[-2] <= _MOST_KEYS else 1.0
+
+
 def wins(query: Tensor, key: Tensor) -> bool:
     pairs = query.shape[1] // key.shape[1] * query.shape[2] * key.shape[2]
-    return applies(query) and 512 <= key.shape[2] <= _MOST_KEYS and query.shape[2] >= 128 and pairs >= _TILE // 2
+    return speedup(key) > 1 and query.shape[2] >= 128 and pairs >= _TILE // 2
 
 
 def forward(
