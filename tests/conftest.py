@@ -5,18 +5,20 @@ import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may need the network
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("kattn", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("kattn")
 
-cuda = pytest.param(
-    "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-)
+ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["cpu", cuda])
-def device(request):
-    return request.param
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU), pytest.param("cuda-no-triton", marks=ON_GPU)])
+def device(request, monkeypatch):
+    if request.param == "cuda-no-triton":
+        monkeypatch.setattr("kattn.ops.gpu._proven", lambda _: False)
+    return request.param.partition("-")[0]
 
 
 @pytest.fixture(autouse=True)

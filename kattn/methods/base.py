@@ -64,7 +64,7 @@ class Call:
 
     def widened(self) -> "Call":
         """In fp32 or wider, except on a GPU, whose kernels accumulate in fp32 themselves."""
-        if self.query.is_cuda:
+        if self.query.is_cuda or self.backend == "triton":
             return self
         return dataclasses.replace(self, query=widen(self.query), key=widen(self.key), value=widen(self.value))
 

@@ -15,7 +15,7 @@ from kattn.methods.spelling import MethodLike, parse_method
 from kattn.ops.masks import checked_mask, scrub, zero_padding
 from kattn.ops.runtime import can_branch
 
-BACKENDS = ("auto", "torch")
+BACKENDS = ("auto", "torch", "triton")
 
 
 def attention(
@@ -50,7 +50,7 @@ def attention(
         segment_ids: [B, Lk] integers. Tokens of a row attend only to those with the same id.
         is_causal: The queries are the last Lq positions and see no later key.
         scale: Multiplies the logits; 1 / √D by default.
-        backend: "auto", or "torch" for PyTorch's own kernels only.
+        backend: "torch", "triton", or "auto", which takes Triton on the cards where it is known to be faster.
         independent_queries: No query may affect another's output, as in a decoder's cross-attention. Methods that
             pool queries then run exact attention.
         projections: [features, D], in place of those a Performer draws from its seed.

@@ -99,7 +99,7 @@ def _clamp_to_values(out: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
     if not needs_grad(out):
         grouped.clamp_(*limits())
         return out
-    if can_branch(out):
+    if not torch.compiler.is_compiling():
         with torch.no_grad():
             low, high = limits()
             if ((grouped.amin(3, keepdim=True) >= low) & (grouped.amax(3, keepdim=True) <= high)).all():

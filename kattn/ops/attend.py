@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.ops import fused, onednn, tiled
+from kattn.ops import fused, gpu, onednn, tiled
 from kattn.ops.runtime import fake_attention, needs_grad, opaque, wide, widen
 
 Partial = tuple[Tensor, Tensor]
@@ -50,6 +50,10 @@ def merge(*parts: Partial) -> Partial:
 def _attend_forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, is_causal: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
+    if gpu.chosen(backend, query, value) and not is_causal:
+        from kattn.ops.gpu.attend import forward
+
+        return forward(query, key, value, bias, scale)
     q, k, v = widen(query), widen(key), widen(value)
     # A GPU's fused kernel shares out queries, not keys, so a few rows would leave most of the card idle.
     few_rows = q.is_cuda and q.shape[:3].numel() < 2**14 and k.shape[2] > 4 * q.shape[2]
@@ -78,6 +82,10 @@ def _attend_backward(
     backend: str,
     wanted: list[bool],
 ) -> list[Tensor]:
+    if gpu.chosen(backend, query, value) and not is_causal:
+        from kattn.ops.gpu.attend import backward
+
+        return backward(query, key, value, bias, out, lse, grad_out, grad_lse, scale, wanted)
     with torch.autocast(query.device.type, enabled=False):
         q, k, v = widen(query), widen(key), widen(value)
         *grads, grad_bias = tiled.backward(

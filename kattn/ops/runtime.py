@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 LOG2E = 1.4426950408889634  # exp2 is about three times as fast as exp on CPUs
+HEADROOM = 56.0  # bits that a scan's features may rise above their level; fp32 has as much again for sums
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from kattn.ops import gpu
 from kattn.ops.attend import Partial
-from kattn.ops.runtime import LOG2E, fake_attention, head_blocks, opaque, tile_elements, wide, widen
+from kattn.ops.runtime import HEADROOM, LOG2E, fake_attention, head_blocks, opaque, tile_elements, wide, widen
 
-_HEADROOM = 56.0  # in bits, as all levels are; leaves fp32 as much again for sums and small gradients
 _FLOOR = -1e30  # the level before any real key
 
 
@@ -44,7 +44,8 @@ def scan(
         past = value.new_zeros(*shape, value.shape[-1], dtype=dtype), key.new_full(shape, -math.inf, dtype=dtype)
     if bias is None:
         bias = key.new_zeros(1, 1, key.shape[2], dtype=dtype)
-    return _Scan.apply(query, key, value, projections, bias, past[0], past[1], scale, backend)
+    backend = "torch" if projections.requires_grad else backend  # the Triton kernels do not differentiate them
+    return _Scan.apply(query, key, value, projections, bias, *past, scale, backend)
 
 
 @dataclass
@@ -101,7 +102,7 @@ class _Heads:
             state.mul_((level - risen).exp2_().mT)
             level = risen
             kept = tokens.stop - start
-            overflows = (logs.sub_(level).amax(-1) > _HEADROOM).any(0)
+            overflows = (logs.sub_(level).amax(-1) > HEADROOM).any(0)
             if overflows.any():
                 kept = int(overflows.nonzero()[0])
                 logs[:, kept:] = -math.inf
@@ -141,6 +142,10 @@ def _scan_forward(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
+    if gpu.chosen(backend, query, value):
+        from kattn.ops.gpu.scan import forward
+
+        return forward(query, key, value, projections, bias, summary, weight, scale)
     out, lse = fake_attention(query, key, value)
     tiny = torch.finfo(lse.dtype).tiny
     outs, lses = (x.unflatten(1, (key.shape[1], -1)) for x in (out, lse[..., None]))
@@ -181,6 +186,10 @@ def _scan_backward(
     backend: str,
 ) -> list[Tensor]:
     inputs = (query, key, value, projections, bias, summary, weight)
+    if gpu.chosen(backend, query, value):
+        from kattn.ops.gpu.scan import backward
+
+        return backward(*inputs, out, lse, grad_out, grad_lse, scale)
     grads = _fake_gradients(*inputs)
     grad_query, grad_key, grad_value, grad_projections, grad_summary, grad_weight = grads
     grad_projections.zero_()

@@ -260,7 +260,8 @@ def test_memory_is_linear_forward_and_backward(method, causal, padded, device):
         run = bind(method, causal, key_mask=(torch.arange(length) > 9)[None] if padded else None)
         return peak_bytes(lambda: with_gradients(run, tensors), torch.device(device))
 
-    short = 4096 if device == "cpu" else 16_384  # long enough that tiles are full
+    # Long enough that tiles are full.
+    short = 4096 if device == "cpu" else 65_536 if isinstance(method, kattn.Refined) else 16_384
     assert peak(4 * short) < 5 * peak(short)
 
 
