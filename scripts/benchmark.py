@@ -7,9 +7,9 @@ import argparse
 import sys
 
 import torch
-from bench import activations, synthetic, worst_cases
+from bench import activations, synthetic, training, worst_cases
 
-SUITES = {"synthetic": synthetic, "activations": activations, "worst-cases": worst_cases}
+SUITES = {"synthetic": synthetic, "activations": activations, "worst-cases": worst_cases, "training": training}
 
 
 def main() -> None:

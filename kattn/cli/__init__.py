@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from kattn.cli import convert, measure
+from kattn.cli import convert, measure, train
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,9 +16,14 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="kattn", description="Approximate softmax attention, and measure what that costs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (measure, convert):
+    for command in (measure, convert, train):
         command.add_parser(commands)
-    arguments = parser.parse_args(argv)
+    arguments, extra = parser.parse_known_args(argv)
+    if hasattr(arguments, "overrides"):  # argparse cannot take positionals on both sides of an option
+        arguments.overrides = [*arguments.overrides, *(word for word in extra if not word.startswith("-"))]
+        extra = [word for word in extra if word.startswith("-")]
+    if extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
         arguments.run(arguments)
     except (ValueError, OSError) as error:

@@ -30,12 +30,17 @@ def builtin_text() -> str:
     return "\n".join(pydoc_data.topics.topics.values())
 
 
-def read_dataset(name: str, most: int, *, split: str | None = None, column: str | None = None) -> str:
-    """The first rows of a `datasets` data set, `name` or `name:config`, up to about `most` characters."""
+def load_splits(name: str, **options: Any) -> Any:
+    """A `datasets` data set on the hub or in a folder, as `name` or `name:config`."""
     import datasets  # slow to import, and not on every machine
 
     path, config = (name, None) if Path(name).exists() or ":" not in name else name.rsplit(":", 1)
-    splits = datasets.load_dataset(path, config, streaming=True)
+    return datasets.load_dataset(path, config, **options)
+
+
+def read_dataset(name: str, most: int, *, split: str | None = None, column: str | None = None) -> str:
+    """The first rows of a data set, up to about `most` characters."""
+    splits = load_splits(name, streaming=True)
     split = split or next((s for s in ("test", "validation", "train") if s in splits), next(iter(splits)))
     if split not in splits:
         raise ValueError(f"{name} has no split {split!r}; it has {', '.join(splits)}")

@@ -47,10 +47,16 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """Every `kattn.Attention`, and every module that calls transformers' attention interface, in order."""
     modules = dict(model.named_modules())
     return [
-        Layer(path, module, module.head_dim) if isinstance(module, Attention) else _describe(path, modules)
+        Layer(path, module, module.head_dim, is_causal=_in_causal_block(path, modules))
+        if isinstance(module, Attention)
+        else _describe(path, modules)
         for path, module in modules.items()
         if isinstance(module, Attention) or ("ALL_ATTENTION_FUNCTIONS" in _words(module) and hasattr(module, "config"))
     ]
+
+
+def _in_causal_block(path: str, modules: dict[str, nn.Module]) -> bool:
+    return getattr(modules[path.rpartition(".")[0]], "is_causal", False) is True
 
 
 def hides_positions(module: nn.Module) -> bool:

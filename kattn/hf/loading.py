@@ -13,18 +13,19 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from kattn.hf.conversion import FORMAT, MARKER, LayerStatus, install, mechanism_of
 from kattn.hf.layers import find_layers
 from kattn.methods.spelling import parse_method
+from kattn.models import transformer
 
 _PROJECTIONS = ".kattn.projections_"
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def is_converted(config: Any) -> bool:
-    """Whether a config, fresh from disk, belongs to a converted model."""
-    return config._attn_implementation == MARKER
+    """Whether a config, fresh from disk, belongs to a converted model or to one of kattn's own."""
+    return config._attn_implementation == MARKER or isinstance(config, transformer.KattnConfig)
 
 
 def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
-    """What a converted model's `save_pretrained` wrote, in its saved class and still converted.
+    """What `save_pretrained` wrote for a converted or a trained model, in its saved class and with its methods.
 
     `model_class` is for classes outside transformers. `options` (`dtype`, `device_map`, ...) go to its
     `from_pretrained`. No code from the saved model runs.
@@ -35,13 +36,12 @@ def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False, **hub)
     if not is_converted(config):
         raise ValueError(f"{path} is not a converted model; load it with transformers and call kattn.convert")
+    if isinstance(config, transformer.KattnConfig):
+        return _load_own(path, config, model_class, hub, options)
     record = getattr(config, "kattn", None)
     if record is None:
         raise ValueError(f"{path} holds only a part of a converted model; save the model that kattn.convert was given")
-    if record["format"] > FORMAT:
-        raise ValueError(
-            f"{path} is in kattn's format {record['format']}, but this kattn reads up to {FORMAT}; upgrade it"
-        )
+    _require_format(path, record["format"], FORMAT)
     plan = [LayerStatus(entry["path"], parse_method(entry["method"]), entry["reason"]) for entry in record["layers"]]
     config._attn_implementation = options.pop("attn_implementation", "eager" if record["eager"] else None)
 
@@ -53,7 +53,7 @@ def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **
         raise ValueError(f"{path} describes {len(plan)} attention layers, but {type(model).__name__} has {len(layers)}")
     # Matched by order, as paths change with the class and the version of transformers.
     install(model, [status._replace(path=layer.path) for layer, status in zip(layers, plan)])
-    saved = _saved_projections(path, hub)
+    saved = {int(key.rpartition("_")[2]): x for key, x in _saved_projections(path, hub, _PROJECTIONS).items()}
     for index, layer in enumerate(layers):
         mechanism = mechanism_of(layer)
         if mechanism is not None and getattr(mechanism, mechanism.buffer) is not None:
@@ -63,9 +63,27 @@ def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **
     return model
 
 
+def _require_format(path: Any, saved: int, known: int) -> None:
+    if saved > known:
+        raise ValueError(f"{path} is in kattn's format {saved}, but this kattn reads up to {known}; upgrade it")
+
+
+def _load_own(path: Any, config: Any, model_class: Any, hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    _require_format(path, config.format, transformer.FORMAT)
+    model_class = model_class or _saved_class(config)
+    model, report = model_class.from_pretrained(
+        path, config=config, use_safetensors=True, output_loading_info=True, **hub, **options
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"{path} lacks {', '.join(sorted(report['missing_keys']))}")
+    for key, projections in _saved_projections(path, hub, ".mechanism.projections").items():
+        model.get_submodule(key.rpartition(".")[0]).set_projections(projections)
+    return model
+
+
 def _saved_class(config: Any) -> Any:
     name = (config.architectures or [""])[0]
-    found = getattr(transformers, name, None)
+    found = getattr(transformer if name.startswith("Kattn") else transformers, name, None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise ValueError(f"the saved class {name!r} is not one of transformers' models; pass it as model_class")
     return found
@@ -82,15 +100,15 @@ def _load_stock(model_class: Any, path: Any, **options: Any) -> Any:
         setattr(model_class, name, ignored)
 
 
-def _saved_projections(path: Any, hub: dict[str, Any]) -> dict[int, Tensor]:
+def _saved_projections(path: Any, hub: dict[str, Any], mark: str) -> dict[str, Tensor]:
     """Read apart from the weights, which `dtype` would round."""
     names = {SAFE_WEIGHTS_NAME}
     if not cached_file(path, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False, **hub):
         index = json.loads(Path(cached_file(path, SAFE_WEIGHTS_INDEX_NAME, **hub)).read_text(encoding="utf-8"))
-        names = {name for key, name in index["weight_map"].items() if _PROJECTIONS in key}
-    found: dict[int, Tensor] = {}
+        names = {name for key, name in index["weight_map"].items() if mark in key}
+    found: dict[str, Tensor] = {}
     for name in names:
         with safe_open(cached_file(path, name, **hub), "pt") as file:
-            keys = [key for key in file.keys() if _PROJECTIONS in key]  # noqa: SIM118
-            found |= {int(key.rpartition("_")[2]): file.get_tensor(key).clone() for key in keys}
+            keys = [key for key in file.keys() if mark in key]  # noqa: SIM118
+            found |= {key: file.get_tensor(key).clone() for key in keys}
     return found

@@ -8,14 +8,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kattn.hf.conversion import install, make_plan, mechanism_of
+from kattn.hf.conversion import install, make_plan, mechanism_of, restore
 from kattn.hf.layers import find_layers
 from kattn.methods.exact import Exact
+from kattn.nn.attention import Attention
+from kattn.nn.mechanism import Mechanism
 
 
 def twin(model: nn.Module) -> Any:
     """A copy in eval mode that shares the model's tensors."""
     return copy.deepcopy(model, {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}).eval()
+
+
+def exact_twin(model: nn.Module) -> Any:
+    """A twin with no approximation in it: a transformers model as it came, `kattn.Attention` layers on Exact."""
+    model = restore(twin(model))
+    for layer in find_layers(model):
+        if isinstance(layer.module, Attention):
+            layer.module.mechanism = Mechanism(Exact(), layer.dim)
+    return model
 
 
 def observed_twin(model: nn.Module, observer: Callable[..., Tensor]) -> Any:

@@ -10,10 +10,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from kattn.hf.conversion import install, layer_status, make_plan, mechanism_of, require_layers, restore
+from kattn.hf.conversion import install, layer_status, make_plan, mechanism_of, require_layers
 from kattn.hf.layers import Layer
 from kattn.measuring.comparison import Comparison
-from kattn.measuring.copies import as_batch, observed_twin, twin
+from kattn.measuring.copies import as_batch, exact_twin, observed_twin, twin
 from kattn.measuring.recall import RecallProbe
 from kattn.measuring.report import Report
 from kattn.measuring.resources import clock, hardware, timed
@@ -65,7 +65,7 @@ def measure(
     own = methods is None and any(not isinstance(status.method, Exact) for status in layer_status(model))
     chosen = {} if own else _parse(methods, seeds)
     swept = _swept(chosen) if sweep else chosen
-    stock = restore(twin(model))
+    stock = exact_twin(model)
     if tokenizer is None and "input_ids" in batch and (recall or type(model).__name__.endswith("ForMaskedLM")):
         tokenizer = _saved_tokenizer(model)
     task = choose_task(stock, batch, getattr(tokenizer, "mask_token_id", None))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.measuring.tasks import IGNORED, Tokens
+from kattn.data.examples import IGNORED
+from kattn.measuring.tasks import Tokens
 
 _NAMES = (
     "apple", "bridge", "candle", "dragon", "engine", "forest", "guitar", "harbor", "island", "jacket",

@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kattn.data.examples import IGNORED
 from kattn.measuring.copies import call
-
-IGNORED = -100
 
 
 class Task(ABC):

@@ -82,6 +82,11 @@ class Refined(Method):
 
     @eager
     def compute(self, call: Call) -> Tensor:
+        if not self._falls_back and call.key_mask is call.query_mask is call.pooled_mask is None:
+            # With no decision to share, the heads of different rows can go together.
+            query, key, value = (x.flatten(0, 1)[None] for x in (call.query, call.key, call.value))
+            out = self._unpadded(dataclasses.replace(call, query=query, key=key, value=value), query)
+            return out[0].unflatten(0, call.query.shape[:2])
         rows = [
             self._row(dataclasses.replace(call, query=q, key=k, value=v), b)
             for b, (q, k, v) in enumerate(zip(call.query.split(1), call.key.split(1), call.value.split(1)))
@@ -123,7 +128,8 @@ class Refined(Method):
 
     def _unpadded(self, call: Call, shaping: Tensor) -> Tensor:
         # A causal row's blocks of heads must not depend on its length, as their heads give up together.
-        step = _CAUSAL_HEADS if call.is_causal else max(2**16 // call.key.shape[2], 1)
+        tokens = 2**16 if call.key.device.type == "cpu" else 2**19
+        step = _CAUSAL_HEADS if call.is_causal and self._falls_back else max(tokens // call.key.shape[2], 1)
         group = call.query.shape[1] // call.key.shape[1]
         queries = zip(call.query.split(step * group, 1), shaping.split(step * group, 1))
         outs = []

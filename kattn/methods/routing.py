@@ -15,7 +15,7 @@ from kattn.methods.base import Call, Usage
 from kattn.ops.attend import Partial, attend, merge
 from kattn.ops.onednn import inner_products, speedup
 from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
-from kattn.ops.runtime import widen
+from kattn.ops.runtime import spans, tile_elements, widen
 
 # Refining a cluster of n keys takes as long as SDPA on _PER_KEY · n + _PER_PAIR keys.
 _PER_KEY, _PER_PAIR = 1.35, 24.0
@@ -114,15 +114,13 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
     weights = logits.sub_(peak[..., None]).mul_(1 / math.log(2)).exp2_()
     marks = firsts[:, None].expand(-1, probes, -1)
     weights.scatter_(2, marks, -weights.gather(2, marks))
-    rows = torch.arange(length, device=query.device, dtype=torch.int32).repeat(probes)
-    bags = (marks + length * torch.arange(probes, device=query.device)[:, None]).flatten(1).int()
-    values = F.pad(far.table.values[:, :length], (0, 1), value=1.0)
-    gains = torch.stack(
-        [
-            F.embedding_bag(rows, values[n], bags[n], mode="sum", per_sample_weights=weights[n].flatten())
-            for n in range(heads)
-        ]
-    ).unflatten(1, (probes, -1))
+    rows = torch.arange(heads * length, device=query.device, dtype=torch.int32).view(heads, length).repeat(1, probes)
+    bags = marks + length * torch.arange(heads * probes, device=query.device).view(heads, probes, 1)
+    values = F.pad(far.table.values[:, :length], (0, 1), value=1.0).flatten(0, 1)
+    gains = F.embedding_bag(
+        rows.flatten(), values, bags.flatten().int(), mode="sum", per_sample_weights=weights.flatten()
+    )
+    gains = gains.unflatten(0, marks.shape)
 
     base = (F.pad(estimate[0], (0, 1), value=1.0) * (estimate[1] - peak).exp()[..., None])[:, :, None]
     tried, exact = (x[..., :-1] / x[..., -1:] for x in (base + refined @ gains, base + gains.sum(2, keepdim=True)))
@@ -140,26 +138,30 @@ def _route(
     offsets -= thresholds.clamp(min=1e-30).log()[:, None]
     charges = torch.stack([_prices(far), clusters.sizes.to(query.dtype)], 1)
     queries, counts, dear, refined = [], [], [], []
-    for n in range(len(query)):
-        scores = inner_products(rows[n, None], columns[n, None], offsets[n, None])[0]
+    for heads in spans(len(query), max(tile_elements(query.device) // (length * rows.shape[1]), 1)):
+        scores = inner_products(rows[heads], columns[heads], offsets[heads])
         if budget is not None:
-            scores -= _budget_cut(scores, charges[n, 1], budget)
+            scores -= _budget_cut(scores, charges[heads, 1:], budget)
         chosen = scores.gt_(0)
-        cost, keys = charges[n] @ chosen
+        cost, keys = (charges[heads] @ chosen).unbind(1)
         dear.append(cost > (far.key.shape[1] if fallback else math.inf))
-        if dear[-1].any():
-            chosen *= ~dear[-1]
-        queries.append(chosen.nonzero()[:, 1] + n * length)
-        counts.append(chosen.sum(1).long())
+        if fallback and dear[-1].any():
+            chosen *= ~dear[-1][:, None]
+        if len(chosen) == 1:  # nonzero slows with every dimension
+            queries.append(chosen[0].nonzero()[:, 1] + heads.start * length)
+        else:
+            head, _, position = chosen.nonzero().unbind(1)
+            queries.append(position + (head + heads.start) * length)
+        counts.append(chosen.sum(2).long())
         refined.append(keys)
-    return Routes(torch.cat(queries), torch.stack(counts), clusters.sizes), torch.stack(dear), torch.stack(refined)
+    return Routes(torch.cat(queries), torch.cat(counts), clusters.sizes), torch.cat(dear), torch.cat(refined)
 
 
 def _budget_cut(scores: Tensor, sizes: Tensor, budget: int) -> Tensor:
-    """[Lq]: how far to raise each query's threshold for its clusters to hold at most `budget` keys."""
+    """[N, 1, Lq]: how far to raise each query's threshold for its clusters to hold at most `budget` keys."""
     chosen = torch.empty_like(scores)
-    low = torch.zeros_like(scores[0])
-    high = torch.where(sizes @ torch.gt(scores, low, out=chosen) > budget, scores.amax(0), low)
+    low = torch.zeros_like(scores[:, :1])
+    high = torch.where(sizes @ torch.gt(scores, low, out=chosen) > budget, scores.amax(1, keepdim=True), low)
     for _ in range(10):  # bisection, as sorting the scores would take longer than the attention
         middle = (low + high) / 2
         over = sizes @ torch.gt(scores, middle, out=chosen) > budget

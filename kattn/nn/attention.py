@@ -171,7 +171,7 @@ class Attention(nn.Module):
         if self.training and isinstance(self.mechanism.method, Exact):
             options["dropout_p"] = self.dropout
         if self.training and isinstance(self.mechanism, Redrawn):
-            self.mechanism.follow(self.out_proj.weight)
+            self.mechanism.follow(self.out_proj)
         out = self.mechanism(q, k, v, query_mask=mask if is_self else None, independent_queries=not is_self, **options)
         if self.conv_weight is not None:
             if not is_self or "attn_mask" in options:

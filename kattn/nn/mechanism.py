@@ -64,10 +64,10 @@ class Redrawn(Mechanism):
         self.every = every
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
 
-    def follow(self, weight: Tensor) -> None:
-        """Count the next step of the optimizer that updates `weight`."""
+    def follow(self, layer: nn.Linear) -> None:
+        """Count the next step of the optimizer that updates `layer`. FSDP swaps its weight in the meantime."""
         _watch_optimizers()
-        _WAITING[self] = id(weight)
+        _WAITING[self] = layer
 
     def step(self) -> None:
         self.steps = self.steps + 1
@@ -77,14 +77,14 @@ class Redrawn(Mechanism):
             self.set_projections(projections)
 
 
-_WAITING: "weakref.WeakKeyDictionary[Redrawn, int]" = weakref.WeakKeyDictionary()
+_WAITING: "weakref.WeakKeyDictionary[Redrawn, nn.Linear]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def _watch_optimizers() -> None:
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         updated = {id(p) for group in optimizer.param_groups for p in group["params"]} if _WAITING else set()
-        for mechanism in [m for m, weight in _WAITING.items() if weight in updated]:
+        for mechanism in [m for m, layer in _WAITING.items() if id(layer.weight) in updated]:
             del _WAITING[mechanism]
             mechanism.step()
 

@@ -1,5 +1,4 @@
-"""`attend` without a causal mask. Whichever side is long is split across programs, so a few rows still fill the card."""
-
+"""`attend` without a causal mask. The long side is split across programs, so a few rows still fill the card."""
 
 import torch
 import triton
@@ -51,11 +50,27 @@ def _place(length: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple
 
 @triton.jit(do_not_specialize=_SIZES)
 def _forward(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, bias: tl.tuple, out: tl.tensor, lse: tl.tensor, scale: tl.tensor,
-    heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, part: tl.tensor,
-    D: tl.constexpr, DP: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    BIASED: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tuple,
+    key: tl.tuple,
+    value: tl.tuple,
+    bias: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    BIASED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     b, h, rows, flat = _place(queries, heads, ROWS)
     q = load_rows(query, b, h, rows, rows < queries, D, DP).to(DTYPE)
     level, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -81,11 +96,29 @@ def _load_lse(lse: tl.tensor, rows: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=_SIZES)
 def _query_gradients(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, bias: tl.tuple, grad_out: tl.tuple, lse: tl.tensor, baseline: tl.tensor, grad_query: tl.tensor, scale: tl.tensor,
-    heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, part: tl.tensor,
-    D: tl.constexpr, DP: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    BIASED: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tuple,
+    key: tl.tuple,
+    value: tl.tuple,
+    bias: tl.tuple,
+    grad_out: tl.tuple,
+    lse: tl.tensor,
+    baseline: tl.tensor,
+    grad_query: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    BIASED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     b, h, rows, flat = _place(queries, heads, ROWS)
     real, own = rows < queries, (b * heads + h) * queries + rows
     q, grad = (
@@ -112,12 +145,31 @@ def _query_gradients(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _key_gradients(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, bias: tl.tuple, grad_out: tl.tuple, lse: tl.tensor, baseline: tl.tensor,
-    grad_key: tl.tensor, grad_value: tl.tensor, grad_bias: tl.tensor, scale: tl.tensor,
-    heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, part: tl.tensor,
-    D: tl.constexpr, DP: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    BIASED: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tuple,
+    key: tl.tuple,
+    value: tl.tuple,
+    bias: tl.tuple,
+    grad_out: tl.tuple,
+    lse: tl.tensor,
+    baseline: tl.tensor,
+    grad_key: tl.tensor,
+    grad_value: tl.tensor,
+    grad_bias: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    BIASED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     b, kv, columns, flat = _place(keys, heads // group, COLUMNS)
     valid = columns < keys
     k, v = (
@@ -149,9 +201,16 @@ def _key_gradients(
 
 @triton.jit(do_not_specialize=["heads", "queries"])
 def _baselines(
-    out: tl.tuple, grad_out: tl.tuple, grad_lse: tl.tensor, baseline: tl.tensor, heads: tl.tensor, queries: tl.tensor,
-    V: tl.constexpr, VP: tl.constexpr, DTYPE: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tuple,
+    grad_out: tl.tuple,
+    grad_lse: tl.tensor,
+    baseline: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> None:
     b, h, rows, flat = _place(queries, heads, 64)
     real = rows < queries
     # Rounded as the products will see it, so that the two cancel where they should.

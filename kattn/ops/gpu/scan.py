@@ -115,10 +115,23 @@ def _begin(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _summarise(
-    writers: tl.tuple, projections: tl.tensor, states: tl.tuple, root: tl.tensor, heads: tl.tensor, length: tl.tensor, features: tl.tensor, part: tl.tensor,
-    D: tl.constexpr, DP: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    DTYPE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, REVERSE: tl.constexpr,
-) -> None:  # fmt: skip
+    writers: tl.tuple,
+    projections: tl.tensor,
+    states: tl.tuple,
+    root: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    features: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> None:
     b, h, slots, exists, w = _begin(projections, heads, features, D, DP, BLOCK)
     level, total = tl.full([BLOCK], FLOOR, tl.float32), tl.zeros([BLOCK], tl.float32)
     sums = tl.zeros([BLOCK, VP], tl.float32)
@@ -167,11 +180,28 @@ def _accumulate(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _sweep(
-    readers: tl.tuple, writers: tl.tuple, projections: tl.tensor, states: tl.tuple, out: tl.tensor, lse: tl.tensor, grad: tl.tensor, root: tl.tensor,
-    heads: tl.tensor, length: tl.tensor, features: tl.tensor, part: tl.tensor,
-    D: tl.constexpr, DP: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    DTYPE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, REVERSE: tl.constexpr, GRADIENTS: tl.constexpr,
-) -> None:  # fmt: skip
+    readers: tl.tuple,
+    writers: tl.tuple,
+    projections: tl.tensor,
+    states: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    grad: tl.tensor,
+    root: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    features: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    REVERSE: tl.constexpr,
+    GRADIENTS: tl.constexpr,
+) -> None:
     b, h, slots, exists, w = _begin(projections, heads, features, D, DP, BLOCK)
     sums = load_rows((states[0], 0, 0, V), 0, 0, slots, exists, V, VP)
     total, level = (

@@ -1,0 +1,208 @@
+"""A small pre-norm transformer for long sequences, as a transformers model with four heads to choose from."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput, TokenClassifierOutput
+
+from kattn.methods.spelling import method_table, parse_method
+from kattn.nn.attention import Attention
+from kattn.nn.mechanism import Redrawn
+from kattn.nn.positions import token_positions
+
+POSITIONS = ("learned", "rope", "none")
+FORMAT = 1
+
+
+class KattnConfig(PreTrainedConfig):
+    """`method` is a method's spelling or table, or a list with one for each layer."""
+
+    model_type = "kattn"
+
+    vocab_size: int = 257
+    hidden_size: int = 64
+    intermediate_size: int = 128
+    num_hidden_layers: int = 2
+    num_attention_heads: int = 2
+    max_position_embeddings: int = 4096
+    positions: str = "learned"
+    dropout: float = 0.1
+    conv_kernel: int = 0
+    redraw_every: int = 0
+    matching_init: bool = False
+    method: Any = "exact"
+    pad_token_id: int = 0
+    format: int = FORMAT
+
+
+AutoConfig.register(KattnConfig.model_type, KattnConfig, exist_ok=True)
+
+
+class Block(GradientCheckpointingLayer):
+    def __init__(self, config: KattnConfig, method: Any, is_causal: bool) -> None:
+        super().__init__()
+        if refusal := parse_method(method).refusal(is_causal=is_causal):
+            raise ValueError(refusal)
+        width, self.is_causal = config.hidden_size, is_causal
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        options = {"conv_kernel": config.conv_kernel, "redraw_every": config.redraw_every}
+        self.attention = Attention(
+            width, config.num_attention_heads, method, rope=config.positions == "rope", **options
+        )
+        if config.matching_init:  # tokens start out attending to their like, which skips recall's long plateau
+            weight: Any = self.attention.in_proj_weight
+            with torch.no_grad():
+                weight[width : 2 * width] = weight[:width]
+        self.mlp = nn.Sequential(
+            nn.Linear(width, config.intermediate_size), nn.GELU(), nn.Linear(config.intermediate_size, width)
+        )
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), key_mask=mask, is_causal=self.is_causal)[0])
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class KattnModel(PreTrainedModel):
+    """The layers that the heads share. Subclasses add a head."""
+
+    config_class = KattnConfig
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["Block"]  # noqa: RUF012
+    _input_embed_layer = "embeddings"
+    is_causal = False
+
+    def __init__(self, config: KattnConfig) -> None:
+        super().__init__(config)
+        if config.positions not in POSITIONS:
+            raise ValueError(f"positions must be one of {', '.join(POSITIONS)}, not {config.positions!r}")
+        self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
+        learned = config.positions == "learned"
+        self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
+        self.dropout = nn.Dropout(config.dropout)
+        methods = config.method if isinstance(config.method, list) else [config.method] * config.num_hidden_layers
+        self.layers = nn.ModuleList(Block(config, method, self.is_causal) for method in methods)
+        self.norm = nn.LayerNorm(config.hidden_size)
+        self.head = self.make_head(config)
+        self.post_init()
+
+    def make_head(self, config: KattnConfig) -> nn.Module:
+        raise NotImplementedError("choose one of the KattnFor... classes")
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):  # the other modules keep their own initialisation
+            nn.init.normal_(module.weight, std=0.02)
+
+    def encode(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        mask, x = None if attention_mask is None else attention_mask.bool(), self.embeddings(input_ids)
+        if self.position_embeddings is not None:
+            length, limit = input_ids.shape[1], self.config.max_position_embeddings
+            if length > limit:
+                raise ValueError(f"a length of {length} is beyond the model's {limit} positions")
+            x = x + self.position_embeddings(token_positions(length, mask, None, input_ids.device))
+        x = self.dropout(x)
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.norm(x)
+
+    def pool(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        x = self.encode(input_ids, attention_mask)
+        if attention_mask is None:
+            return x.mean(1)
+        weights = attention_mask / attention_mask.sum(1, keepdim=True).clamp(min=1)
+        return (x * weights[..., None].to(x.dtype)).sum(1)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """Records the methods that the layers have now, which `kattn.convert` may have changed."""
+        mechanisms: list[Any] = [layer.mechanism for layer in self.modules() if isinstance(layer, Attention)]
+        self.config.method = [method_table(mechanism.method) for mechanism in mechanisms]
+        self.config.redraw_every = mechanisms[0].every if isinstance(mechanisms[0], Redrawn) else 0
+        super().save_pretrained(*args, **kwargs)
+
+
+def _classifier(config: KattnConfig, inputs: int) -> nn.Module:
+    width = config.intermediate_size
+    return nn.Sequential(nn.Linear(inputs * config.hidden_size, width), nn.ReLU(), nn.Linear(width, config.num_labels))
+
+
+def _loss(logits: Tensor, labels: Tensor | None) -> Tensor | None:
+    return None if labels is None else F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
+
+
+class KattnForSequenceClassification(KattnModel):
+    def make_head(self, config: KattnConfig) -> nn.Module:
+        return _classifier(config, 1)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None) -> Any:
+        logits = self.head(self.pool(input_ids, attention_mask))
+        return SequenceClassifierOutput(loss=_loss(logits, labels), logits=logits)
+
+
+class KattnForPairClassification(KattnModel):
+    """Each text is encoded alone; the head sees both, their product and their difference."""
+
+    def make_head(self, config: KattnConfig) -> nn.Module:
+        return _classifier(config, 4)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        pair_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        pair_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> Any:
+        first, second = self.pool(input_ids, attention_mask), self.pool(pair_ids, pair_mask)
+        logits = self.head(torch.cat([first, second, first * second, first - second], -1))
+        return SequenceClassifierOutput(loss=_loss(logits, labels), logits=logits)
+
+
+class KattnForTokenClassification(KattnModel):
+    def make_head(self, config: KattnConfig) -> nn.Module:
+        return nn.Linear(config.hidden_size, config.num_labels)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None) -> Any:
+        logits = self.head(self.encode(input_ids, attention_mask))
+        return TokenClassifierOutput(loss=_loss(logits, labels), logits=logits)
+
+
+class KattnForCausalLM(KattnModel, GenerationMixin):
+    """It keeps no cache: each generated token takes a full pass."""
+
+    is_causal = True
+
+    def make_head(self, config: KattnConfig) -> nn.Module:
+        return nn.Linear(config.hidden_size, config.vocab_size)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        logits = self.head(self.encode(input_ids, attention_mask))
+        out = CausalLMOutputWithPast(
+            loss=None if labels is None else _loss(logits[:, :-1], labels[:, 1:]), logits=logits
+        )
+        return out if return_dict else out.to_tuple()
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> dict[str, Any]:
+        return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+
+HEADS: dict[str, type[KattnModel]] = {
+    "sequence": KattnForSequenceClassification,
+    "pair": KattnForPairClassification,
+    "token": KattnForTokenClassification,
+    "causal": KattnForCausalLM,
+}

@@ -1,0 +1,57 @@
+"""Batches of rows of similar length. A step's batch follows from the seed and the step, so resuming needs no state."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kattn.data.examples import IGNORED, Examples
+
+_POOL = 32  # batches whose rows are sorted by length together
+
+
+class Schedule:
+    def __init__(self, examples: Examples, batch: int, seed: int) -> None:
+        self.lengths = np.array([len(row) for row in examples.rows])
+        self.batch, self.seed, self.per_epoch = batch, seed, -(-len(examples) // batch)
+        self._epoch, self._batches = -1, np.empty(0)
+
+    def rows(self, step: int) -> Any:
+        epoch, index = divmod(step, self.per_epoch)
+        if epoch != self._epoch:
+            rng = np.random.default_rng([self.seed, epoch])
+            order = np.resize(rng.permutation(len(self.lengths)), self.per_epoch * self.batch)  # repeats fill the last
+            pools = np.split(order, range(_POOL * self.batch, len(order), _POOL * self.batch))
+            order = np.concatenate([pool[self.lengths[pool].argsort(kind="stable")] for pool in pools])
+            self._epoch, self._batches = epoch, rng.permutation(order.reshape(-1, self.batch))
+        return self._batches[index]
+
+
+def count_targets(examples: Examples) -> int:
+    return sum(int(np.count_nonzero(target != IGNORED)) for target in examples.targets)
+
+
+def collate(examples: Examples, device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
+    """The model's arguments, and the targets."""
+    inputs = {}
+    for rows, ids_name, mask_name in (
+        (examples.rows, "input_ids", "attention_mask"),
+        (examples.pairs, "pair_ids", "pair_mask"),
+    ):
+        if rows is not None:
+            ids = _padded(rows, 0)
+            inputs[ids_name] = torch.from_numpy(ids).to(device)
+            if not ids.all():
+                inputs[mask_name] = inputs[ids_name] != 0
+    targets = (
+        _padded(examples.targets, IGNORED) if np.ndim(examples.targets[0]) else np.array(examples.targets, np.int64)
+    )
+    return inputs, torch.from_numpy(targets).to(device)
+
+
+def _padded(rows: Any, fill: int) -> Any:
+    table = np.full((len(rows), max(1, *map(len, rows))), fill, np.int64)
+    for cells, row in zip(table, rows):
+        cells[: len(row)] = row
+    return table

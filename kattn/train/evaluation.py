@@ -1,0 +1,54 @@
+"""A model's figures on held-out rows."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kattn.data.examples import IGNORED, Examples
+from kattn.hf.layers import Layer
+from kattn.measuring.comparison import errors
+from kattn.measuring.copies import observed_twin
+from kattn.train.batches import collate
+
+
+def total_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def metric_of(model: Any) -> str:
+    return "bits_per_byte" if model.is_causal else "accuracy"
+
+
+@torch.no_grad()
+def evaluate(model: Any, examples: Examples, batch: int) -> dict[str, float]:
+    """`loss`, the model's metric, and `attention_error`."""
+    order = np.argsort([len(row) for row in examples.rows], kind="stable")
+    sums = torch.zeros(3, dtype=torch.float64, device=model.device)
+    for rows in np.split(order, range(batch, len(order), batch)):
+        inputs, targets = collate(examples[rows], model.device)
+        logits = model(**inputs).logits
+        sums += torch.stack(
+            [total_loss(logits, targets), (logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()]
+        )
+    loss, accuracy, _ = (sums / sums[2]).tolist()
+    inputs, _ = collate(examples[range(min(batch, len(examples), 4))], model.device)
+    metric = loss / math.log(2) if model.is_causal else accuracy
+    return {"loss": loss, metric_of(model): metric, "attention_error": _attention_error(model, inputs)}
+
+
+def _attention_error(model: Any, inputs: dict[str, Tensor]) -> float:
+    """The mean over layers of the relative error against softmax, on the model's own activations."""
+    found = []
+
+    def observe(layer: Layer, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], exact: Any) -> Tensor:
+        out = model.get_submodule(layer.path).mechanism(query, key, value, **options)
+        found.append(errors(out, exact(), {**options, "keys": key.shape[2]})[0])
+        return out
+
+    observed_twin(model, observe)(**inputs)
+    return fmean(found)

@@ -1,0 +1,73 @@
+import pytest
+import torch
+import transformers
+
+import kattn
+from kattn.models.transformer import HEADS, KattnConfig, KattnForCausalLM
+from tests.support import assert_near
+
+IDS = torch.randint(1, 257, (2, 40), generator=torch.Generator().manual_seed(0))
+
+
+def build(head, **options):
+    return HEADS[head](
+        KattnConfig(**{"method": "performer:features=16", "conv_kernel": 3, "max_position_embeddings": 64} | options)
+    ).eval()
+
+
+def logits(model, ids, mask=None):
+    return (model(ids, ids, mask, mask) if isinstance(model, HEADS["pair"]) else model(ids, mask)).logits
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("positions", ["learned", "rope"])
+def test_padding_changes_nothing(head, positions):
+    model, mask = build(head, positions=positions), (torch.arange(40) >= 10).expand(2, -1)
+    padded, plain = logits(model, IDS, mask), logits(model, IDS[:, 10:])
+    assert_near(padded[:, 10:] if padded.ndim == 3 else padded, plain)
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("converted", [False, True])
+def test_saves_and_loads_with_the_methods_it_has(head, converted, tmp_path):
+    model = build(head, redraw_every=5)
+    if converted:
+        kattn.convert(model, {"layers.0": "performer:features=8", "*": "refined"})
+    model.layers[0].attention.mechanism.projections.normal_()
+    model.save_pretrained(tmp_path)
+    loaded = kattn.from_pretrained(tmp_path)
+    assert type(loaded) is type(model)
+    assert torch.equal(logits(loaded, IDS), logits(model, IDS))
+    halved = kattn.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert torch.equal(
+        halved.layers[0].attention.mechanism.projections, model.layers[0].attention.mechanism.projections
+    )
+    with pytest.raises(ValueError, match="KattnConfig"):
+        transformers.AutoModel.from_pretrained(tmp_path)
+
+
+def test_generates_what_a_full_pass_predicts():
+    model = build("causal")
+    out = model.generate(IDS, max_new_tokens=6, do_sample=False)
+    assert torch.equal(out[:, 40:], model(out).logits[:, 39:-1].argmax(-1))
+    assert model.generate(IDS, max_new_tokens=3, num_beams=2).shape == (2, 43)
+
+
+def test_is_measured_against_its_exact_self():
+    model = build("causal")
+    report = kattn.measure(model, IDS)
+    assert report.outputs["converted"]["perplexity"] == pytest.approx(
+        model(IDS, labels=IDS).loss.exp().item(), rel=1e-5
+    )
+    assert report.outputs["exact"]["perplexity"] == pytest.approx(
+        kattn.convert(model, "exact")(IDS, labels=IDS).loss.exp().item(), rel=1e-5
+    )
+
+
+def test_what_it_cannot_do():
+    with pytest.raises(ValueError, match="cannot be causal"):
+        KattnForCausalLM(KattnConfig(method="nystrom"))
+    with pytest.raises(ValueError, match="cannot be causal"):
+        kattn.convert(build("causal"), "nystrom")
+    with pytest.raises(ValueError, match="beyond the model's 64 positions"):
+        build("sequence")(IDS.repeat(1, 2))
