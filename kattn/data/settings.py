@@ -16,13 +16,10 @@ def from_table(kind: type[T], table: Mapping[str, Any], section: str) -> T:
         if name not in fields:
             raise ValueError(f"unknown key {section}.{name}; [{section}] takes {', '.join(fields)}")
         wanted, limits = typing.get_origin(hints[name]) or hints[name], fields[name].metadata
-        value = (
-            float(value)
-            if wanted is float and type(value) is int
-            else [value]
-            if wanted is list and isinstance(value, str)
-            else value
-        )
+        if wanted is float and type(value) is int:
+            value = float(value)
+        elif wanted is list and isinstance(value, str):
+            value = [value]
         if type(value) is not wanted or (wanted is list and not all(isinstance(item, str) for item in value)):
             raise ValueError(f"{section}.{name} must be of type {wanted.__name__}, not {value!r}")
         if "choices" in limits and value not in limits["choices"]:

@@ -91,7 +91,9 @@ class Mask:
             tokens = torch.arange(batch * length, device=boundaries.device, dtype=boundaries.dtype)
             ids = torch.bucketize(tokens, boundaries, right=True).view(batch, length)
         elif position_ids is not None and position_ids.shape[1:] == (length,) and self.key_mask(length) is None:
-            ids = F.pad(position_ids.diff() <= 0, (1, 0)).cumsum(1).expand(batch, length)
+            restarts = position_ids.diff() <= 0
+            restarts &= ~restarts.all(1, keepdim=True)  # positions that never advance hide the order, and pack nothing
+            ids = F.pad(restarts, (1, 0)).cumsum(1).expand(batch, length)
         else:
             return
         if (ids[:, 0] != ids[:, -1]).any():

@@ -23,6 +23,7 @@ _CAUSAL_HEADS = 8
 # Recalling one distant fact takes a few rare queries, which probes seldom meet; so causal thresholds stay low.
 _CAUSAL_CEILING = 0.45
 _WORTHWHILE = 3072  # from this many tokens, clustering pays on a CPU in fp32
+_HAS_AMX = torch.cpu.get_capabilities().get("amx_bf16")  # then SDPA is far faster in half precision than in fp32
 _WORTHWHILE_COST = 0.85  # a head whose routes cost more than this share of exact attention runs exact
 
 
@@ -109,7 +110,7 @@ class Refined(Method):
             query_mask=None,
             pooled_mask=None,
         )
-        shaping = dense.query if call.is_causal or wanted is not None else _select(call.query, pooled)
+        shaping = dense.query if call.is_causal or call.pooled_mask is call.query_mask else _select(call.query, pooled)
         if call.is_causal and pooled is not None:
             hidden = ~(pooled if real is None else pooled[real])
             if hidden.any():
@@ -205,7 +206,7 @@ class Refined(Method):
 def _worthwhile(query: Tensor) -> int:
     if query.device.type != "cpu":
         return 2**62  # a GPU's fused exact attention is faster than this method's many small steps
-    return _WORTHWHILE * (3 if query.element_size() < 4 else 1)
+    return _WORTHWHILE * (3 if _HAS_AMX and query.element_size() < 4 else 1)
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:

@@ -49,7 +49,7 @@ class Block(GradientCheckpointingLayer):
             raise ValueError(refusal)
         width, self.is_causal = config.hidden_size, is_causal
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        options = {"conv_kernel": config.conv_kernel, "redraw_every": config.redraw_every}
+        options: dict[str, Any] = {"conv_kernel": config.conv_kernel, "redraw_every": config.redraw_every}
         self.attention = Attention(
             width, config.num_attention_heads, method, rope=config.positions == "rope", **options
         )

@@ -107,11 +107,8 @@ def _load(arguments: argparse.Namespace, length: int) -> tuple[Any, dict[str, An
         model = samples.load_model(name)
         return model, samples.image_inputs(name, model, files.read_image(arguments.image), length)
     if length > (limit := config.max_position_embeddings):
-        config.rope_parameters |= {
-            "rope_type": "yarn",
-            "factor": length / limit,
-            "original_max_position_embeddings": limit,
-        }
+        rope = config.rope_parameters.get("full_attention", config.rope_parameters)  # ModernBERT has two
+        rope |= {"rope_type": "yarn", "factor": length / limit, "original_max_position_embeddings": limit}
         config.max_position_embeddings = length
     config.use_cache = False
     text = files.read_text(arguments.text) if arguments.text else files.builtin_text()

@@ -92,6 +92,15 @@ def test_packed_documents_equal_each_alone(family, method, marked_by):
     assert_near(model(**batch, **extra).logits[:, 70:], alone)
 
 
+def test_constant_positions_are_not_packing():
+    model, batch = (
+        build("distilbert"),
+        {"input_ids": torch.randint(3, 100, (1, 50)), "position_ids": torch.zeros(1, 50).long()},
+    )
+    expected = output(model, batch)
+    assert_near(output(kattn.convert(model), batch), expected)
+
+
 @pytest.mark.parametrize("family", SEQ2SEQS)
 @pytest.mark.parametrize("method", [PERFORMER, NYSTROM, SMALL_REFINED], ids=str)
 def test_a_decoder_leaks_nothing(family, method):

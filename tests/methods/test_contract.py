@@ -127,7 +127,8 @@ def test_cross_attention_with_both_sides_padded(method, causal, real_queries, de
 
 
 @every_case
-def test_packed_documents_equal_each_alone(method, causal, device):
+@pytest.mark.parametrize("mask_queries", [True, False])
+def test_packed_documents_equal_each_alone(method, causal, mask_queries, device):
     tensors = clustered(400, device=device)
     ids = torch.tensor([[7] * 180 + [3] * 170 + [9] * 49 + [1], [0] * 100 + [1] * 200 + [0] * 100], device=device)
     mask = torch.rand(2, 400, device=device) > 0.05
@@ -140,7 +141,8 @@ def test_packed_documents_equal_each_alone(method, causal, device):
                 out[row, :, mine] = bind(method, causal)(*(x[row, None][:, :, mine] for x in inputs))[0]
         return out
 
-    packed = with_gradients(bind(method, causal, segment_ids=ids, key_mask=mask, query_mask=mask), tensors)
+    run = bind(method, causal, segment_ids=ids, key_mask=mask, query_mask=mask if mask_queries else None)
+    packed = with_gradients(lambda *x: run(*x) * mask[:, None, :, None], tensors)
     for ours, theirs in zip(packed, with_gradients(alone, tensors)):
         assert_near(ours, theirs, 1e-4)
 

@@ -202,7 +202,7 @@ def test_resuming_runs_no_code_from_a_checkpoint():
         ("model.positions=sinusoidal", "one of learned, rope, none"),
         ("model.heads=3", "multiple of num_heads"),
         ("train.accumulation=5", "multiple of processes"),
-        ("method.landmarks=3", "no option 'landmarks'"),
+        ("method.features=3", "no option 'features'"),
         ("task.name=language", "unknown key task.pairs"),
     ],
 )
