@@ -85,7 +85,7 @@ class Classification(Task):
 
 
 def _spell(label: Any, where: str) -> str:
-    text = "" if label is None else str(label).strip()
+    text = "" if label is None or (isinstance(label, float) and np.isnan(label)) else str(label).strip()
     if not text:
         raise ValueError(f"{where} has no label")
     return text

@@ -194,6 +194,12 @@ def test_bad_tables(rows, options, message):
         Classification(write_csv("rows.csv", rows), **options).load()
 
 
+def test_a_label_of_nan_is_a_missing_label():
+    Path("rows.jsonl").write_text('{"text": "a", "label": 1}\n{"text": "b", "label": NaN}')
+    with pytest.raises(ValueError, match="line 2 has no label"):
+        Classification("rows.jsonl").load()
+
+
 def test_the_baseline_takes_the_better_trivial_rule():
     train = Examples([np.array([1]), np.array([1]), np.array([2])], [0, 0, 1])
     assert trivial_accuracy({"train": train, "test": train}) == 1
