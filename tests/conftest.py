@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from kattn.ops import gpu
+
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may need the network
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -14,10 +16,12 @@ settings.load_profile("kattn")
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU), pytest.param("cuda-no-triton", marks=ON_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU), pytest.param("cuda-triton", marks=ON_GPU)])
 def device(request, monkeypatch):
-    if request.param == "cuda-no-triton":
-        monkeypatch.setattr("kattn.ops.gpu._proven", lambda _: False)
+    if request.param == "cuda-triton":
+        pytest.importorskip("triton")
+        chosen = gpu.chosen
+        monkeypatch.setattr(gpu, "chosen", lambda _, query, value: query.is_cuda and chosen("triton", query, value))
     return request.param.partition("-")[0]
 
 

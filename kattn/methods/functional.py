@@ -50,7 +50,7 @@ def attention(
         segment_ids: [B, Lk] integers. Tokens of a row attend only to those with the same id.
         is_causal: The queries are the last Lq positions and see no later key.
         scale: Multiplies the logits; 1 / √D by default.
-        backend: "torch", "triton", or "auto", which takes Triton on the cards where it is known to be faster.
+        backend: "torch" for PyTorch's kernels, "triton" for kattn's own, or "auto", at present the same as "torch".
         independent_queries: No query may affect another's output, as in a decoder's cross-attention. Methods that
             pool queries then run exact attention.
         projections: [features, D], in place of those a Performer draws from its seed.

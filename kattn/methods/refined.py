@@ -205,7 +205,7 @@ class Refined(Method):
 
 def _worthwhile(query: Tensor) -> int:
     if query.device.type != "cpu":
-        return 2**62  # a GPU's fused exact attention is faster than this method's many small steps
+        return 2**62  # this method's many small steps are not known to beat a GPU's fused attention
     return _WORTHWHILE * (3 if _HAS_AMX and query.element_size() < 4 else 1)
 
 
