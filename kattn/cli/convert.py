@@ -60,10 +60,14 @@ def run(arguments: argparse.Namespace) -> None:
         progress("saving")
         _save(model, arguments.model, arguments.output)
     cells = [
-        [s.path, str(s.method), s.reason or "", *("" if e is None else f"{e:.3f}" for e in errors)]
+        [
+            s.path,
+            f"exact: {s.reason}" if s.reason else str(s.method),
+            *("" if e is None else f"{e:.3f}" for e in errors),
+        ]
         for s, errors in rows
     ]
-    Console().print(tables.table(arguments.model, ["layer", "method", "stays exact because", *headers], cells, left=3))
+    Console().print(tables.table(arguments.model, ["layer", "method", *headers], cells, left=2))
     for notice in notices:
         print(f"kattn: {notice.message}", file=sys.stderr)
     print(f"Saved. Load it with kattn.from_pretrained({str(arguments.output)!r}).")

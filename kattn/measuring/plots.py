@@ -76,7 +76,7 @@ def _by_size(report: Any) -> Figure:
         sizes, colour = [size for size, _ in points], _COLOURS.get(name, "C4")
         spreads = [(s.spread or 0) / 2 for _, s in points]
         axes.errorbar(sizes, [s.error for _, s in points], spreads, marker="o", color=colour, label="mean of layers")
-        axes.plot(sizes, [s.worst_error for _, s in points], "--", color=colour, label="worst layer")
+        axes.plot(sizes, [s.worst_error for _, s in points], "x--", color=colour, label="worst layer")
         _finish(axes, f"{name}: {SIZES.get(name, 'size')}", _baseline(report))
         axes.set_xticks(sizes)
     return figure

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 import transformers
 
+# In 5.17 the top-level name demands torchvision, which the class itself does without.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from kattn.data.files import read_audio
 from kattn.hf.loading import from_pretrained, is_converted
 
@@ -74,7 +77,7 @@ def text_windows(tokenizer: Any, text: str, length: int, count: int = 1) -> list
 
 def image_inputs(name: str, model: Any, image: Any, length: int | None) -> dict[str, Any]:
     """At the model's own size, or resized to a square of about `length` patches."""
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     if length is None:
         return dict(processor(image, return_tensors="pt"))
     patch = getattr(model.config, "patch_size", None)
