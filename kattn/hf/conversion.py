@@ -42,9 +42,7 @@ def convert(model: Model, method: Choice | None = None) -> Model:
     """
     layers = require_layers(model)
     plan = make_plan(layers, Refined() if method is None else method)
-    if all(status.reason for status in plan):
-        reasons = "; ".join(dict.fromkeys(str(status.reason) for status in plan))
-        raise ValueError(f"no layer of {type(model).__name__} would change: {reasons}")
+    require_change(model, plan)
     install(model, plan)
     if names := sorted({type(status.method).__name__ for status in plan if status.method.needs_training}):
         warnings.warn(
@@ -99,6 +97,12 @@ def require_layers(model: nn.Module) -> list[Layer]:
             f"{type(model).__name__} has no layer that uses transformers' attention interface or kattn.Attention"
         )
     return layers
+
+
+def require_change(model: nn.Module, plan: list[LayerStatus]) -> None:
+    if all(status.reason for status in plan):
+        reasons = "; ".join(dict.fromkeys(str(status.reason) for status in plan))
+        raise ValueError(f"no layer of {type(model).__name__} would change: {reasons}")
 
 
 def make_plan(layers: list[Layer], choice: Choice) -> list[LayerStatus]:

@@ -81,10 +81,16 @@ def _load_own(path: Any, config: Any, model_class: Any, hub: dict[str, Any], opt
     return model
 
 
-def _saved_class(config: Any) -> Any:
+def known_class(config: Any) -> Any:
+    """The class that a model was saved in, if it is one of transformers' or of kattn's; or else None."""
     name = (config.architectures or [""])[0]
     found = getattr(transformer if name.startswith("Kattn") else transformers, name, None)
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def _saved_class(config: Any) -> Any:
+    if (found := known_class(config)) is None:
+        name = (config.architectures or [""])[0]
         raise ValueError(f"the saved class {name!r} is not one of transformers' models; pass it as model_class")
     return found
 

@@ -29,11 +29,12 @@ class Clusters:
     query_mean: Tensor  # [N, 1, D]
     scatter: Tensor  # [N, D, D]: δᵀ scatter δ is a query's variance over a typical one's, for δ = query - query_mean
 
-    def extended(self, later: "Clusters") -> "Clusters":
-        """With the clusters of later keys added. The queries are now described by `later`."""
-        joined = ("keys", "values", "bias", "sizes", "variance", "value_spread")
+    @staticmethod
+    def joined(parts: list["Clusters"]) -> "Clusters":
+        """The clusters of consecutive keys as one set. The last part describes the queries."""
+        names = ("keys", "values", "bias", "sizes", "variance", "value_spread")
         return dataclasses.replace(
-            later, **{name: torch.cat([getattr(self, name), getattr(later, name)], 1) for name in joined}
+            parts[-1], **{name: torch.cat([getattr(part, name) for part in parts], 1) for name in names}
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kattn.hf.conversion import LayerStatus, install, make_plan, require_layers
+from kattn.hf.conversion import LayerStatus, install, make_plan, require_change, require_layers
 from kattn.hf.layers import Layer
 from kattn.measuring.comparison import errors
 from kattn.measuring.copies import as_batch, observed_twin, twin
@@ -57,9 +57,7 @@ def calibrate(
             if method.runs_exact(query, key, is_causal=options["is_causal"]):
                 break
             progress(f"{'tuning' if tuning else 'checking'} {path}")
-            error, _ = errors(
-                attention(query, key, value, method, **options), reference, {**options, "keys": key.shape[2]}
-            )
+            error, _ = errors(attention(query, key, value, method, **options), reference, options)
             if not tuning or error <= _MARGIN * max_error:
                 found = tuned if tuning else checked
                 found[path] = max(error, found.get(path, 0.0))
@@ -83,9 +81,9 @@ def calibrate(
                 reason = f"it did not meet an error of {max_error} in calibration"
             status = LayerStatus(path, Exact(), reason)
         results.append(Calibrated(status, tuned.get(path), checked.get(path)))
-    if all(result.status.reason for result in results):
-        raise ValueError("no layer would change: " + "; ".join(dict.fromkeys(str(r.status.reason) for r in results)))
-    install(model, [result.status for result in results])
+    chosen = [result.status for result in results]
+    require_change(model, chosen)
+    install(model, chosen)
     return results
 
 

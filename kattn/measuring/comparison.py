@@ -19,9 +19,9 @@ from kattn.ops.runtime import widen
 
 def errors(out: Tensor, reference: Tensor, options: dict[str, Any]) -> tuple[float, list[float]]:
     """The relative L2 error over real queries: overall, and for each head."""
-    mask = options.get("query_mask")
-    if mask is None and out.shape[2] == options["keys"] and not options.get("independent_queries"):
-        mask = options.get("key_mask")
+    mask, key_mask = options.get("query_mask"), options.get("key_mask")
+    if mask is None and key_mask is not None and not options.get("independent_queries"):
+        mask = key_mask if key_mask.shape[1] == out.shape[2] else None
 
     def squares(x: Tensor) -> Tensor:
         rows = torch.linalg.vector_norm(x, dim=-1).square()
@@ -56,7 +56,6 @@ class Comparison:
     ) -> tuple[Tensor, float]:
         """Compare `methods`, each with its own projections or None. Returns the exact output and its time."""
         query, key, _ = tensors
-        scope = {**options, "keys": key.shape[2]}
 
         def cost(label: str, fn: Callable[[], Tensor]) -> tuple[Tensor, float, int]:
             # Memory is taken once for each shape, which also warms up.
@@ -66,15 +65,15 @@ class Comparison:
             return *timed(fn, query.device), self._peaks[shape]
 
         reference, exact_seconds, exact_peak = cost("sdpa", exact)
-        baseline, head_baselines = errors(mean_of_values(*tensors, options), reference, scope) if methods else (0, [])
+        baseline, head_baselines = errors(mean_of_values(*tensors, options), reference, options) if methods else (0, [])
         for label, (method, projections) in methods.items():
             usage = Usage()
             run = functools.partial(attention, *tensors, method, projections=projections, usage=usage, **options)
             out, seconds, peak = cost(label, run)
-            found = [errors(out, reference, scope)]
+            found = [errors(out, reference, options)]
             if isinstance(method, Performer) and projections is None:
                 others = (dataclasses.replace(method, seed=method.seed + n) for n in range(1, self.seeds))
-                found += [errors(attention(*tensors, other, **options), reference, scope) for other in others]
+                found += [errors(attention(*tensors, other, **options), reference, options) for other in others]
             self.results.append(
                 LayerResult(
                     layer=layer,

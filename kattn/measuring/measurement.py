@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from kattn.hf.conversion import install, layer_status, make_plan, mechanism_of, require_layers
@@ -17,6 +16,7 @@ from kattn.measuring.copies import as_batch, exact_twin, observed_twin, twin
 from kattn.measuring.recall import RecallProbe
 from kattn.measuring.report import Report
 from kattn.measuring.resources import clock, hardware, timed
+from kattn.measuring.samples import load_tokenizer
 from kattn.measuring.tasks import Task, choose_task
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
@@ -176,8 +176,7 @@ def _swept(methods: dict[str, Method]) -> dict[str, Method]:
 def _saved_tokenizer(model: Any) -> Any:
     with contextlib.suppress(OSError, ValueError):
         if getattr(model, "name_or_path", ""):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
-            return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None  # else none was saved
+            return load_tokenizer(model.name_or_path)
     return None
 
 

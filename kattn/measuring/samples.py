@@ -13,7 +13,7 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from kattn.data.files import read_audio
-from kattn.hf.loading import from_pretrained, is_converted
+from kattn.hf.loading import from_pretrained, is_converted, known_class
 
 DEFAULT_LENGTH = 8192
 CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages, so that only the start of a huge file is read
@@ -30,10 +30,7 @@ def load_model(name: str, *, device: str = "cpu", dtype: str = "float32", **opti
     config = load_config(name)
     if is_converted(config):
         return from_pretrained(name, dtype=dtype).to(device)
-    saved = getattr(transformers, (config.architectures or [""])[0], None)
-    loader: Any = (
-        saved if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel) else transformers.AutoModel
-    )
+    loader = known_class(config) or transformers.AutoModel
     return loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options).to(device)
 
 

@@ -25,7 +25,7 @@ class Past:
         self.sinks = min(_SINKS, self.overlap)
         self.key, self.value = dense_heads(call.key), dense_heads(call.value)
         self._queries = call.query.split(chunk, 2)
-        self._clusters: list[Clusters] = []  # [i] holds all that is far from chunk i + 1
+        self._clusters: list[Clusters] = []  # [i] holds the keys that become far at chunk i + 1
         self._tables: list[Table] = []
 
     def queries(self, start: int) -> Tensor:
@@ -37,13 +37,14 @@ class Past:
             span = slice(max(i * self.chunk - self.overlap, self.sinks), (i + 1) * self.chunk - self.overlap)
             shapers = scaled_queries(self._queries[i][:, :, self.chunk // 2 :], self.call)
             more, table = cluster_keys(shapers, self.key[:, span], self.value[:, span], math.isqrt(self.chunk))
-            self._clusters.append(self._clusters[-1].extended(more) if i else more)
+            self._clusters.append(more)
             self._tables.append(table)
         self._tables = [Table(*(torch.cat(column, 1) for column in zip(*self._tables)))]
 
     def far(self, start: int) -> Far:
         span = slice(self.sinks, start - self.overlap)
-        return Far(self.key[:, span], self.value[:, span], self._clusters[start // self.chunk - 1], self._tables[0])
+        clusters = Clusters.joined(self._clusters[: start // self.chunk])
+        return Far(self.key[:, span], self.value[:, span], clusters, self._tables[0])
 
     def attend_near(self, query: Tensor, start: int) -> Partial:
         by_head = query.view(1, self.call.query.shape[1], -1, query.shape[-1])

@@ -15,7 +15,7 @@ from kattn.methods.base import Call, Usage
 from kattn.ops.attend import Partial, attend, merge
 from kattn.ops.onednn import inner_products, speedup
 from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
-from kattn.ops.runtime import spans, tile_elements, widen
+from kattn.ops.runtime import LOG2E, spans, tile_elements, widen
 
 # Refining a cluster of n keys takes as long as SDPA on _PER_KEY · n + _PER_PAIR keys.
 _PER_KEY, _PER_PAIR = 1.35, 24.0
@@ -111,7 +111,7 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
     firsts = firsts - firsts[:, :1]
     logits = torch.baddbmm(far.table.bias[:, None, :length], query, far.table.keys[:, :length].mT)
     peak = torch.maximum(logits.amax(-1), estimate[1])
-    weights = logits.sub_(peak[..., None]).mul_(1 / math.log(2)).exp2_()
+    weights = logits.sub_(peak[..., None]).mul_(LOG2E).exp2_()
     marks = firsts[:, None].expand(-1, probes, -1)
     weights.scatter_(2, marks, -weights.gather(2, marks))
     rows = torch.arange(heads * length, device=query.device, dtype=torch.int32).view(heads, length).repeat(1, probes)

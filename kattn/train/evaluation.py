@@ -47,7 +47,7 @@ def _attention_error(model: Any, inputs: dict[str, Tensor]) -> float:
 
     def observe(layer: Layer, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], exact: Any) -> Tensor:
         out = model.get_submodule(layer.path).mechanism(query, key, value, **options)
-        found.append(errors(out, exact(), {**options, "keys": key.shape[2]})[0])
+        found.append(errors(out, exact(), options)[0])
         return out
 
     observed_twin(model, observe)(**inputs)

@@ -93,7 +93,7 @@ def _measure(
         outs: dict[Any, Tensor] = {}
         keeping = {name: lambda name=name: outs.update({name: runners[name]()}) for name in runners}
         for name, seconds in race(keeping, CPU, patience=0.2 if arguments.plot else 0.5).items():
-            results[name].append((errors(outs[name], outs["sdpa", ""], {"keys": key.shape[2]})[0], seconds))
+            results[name].append((errors(outs[name], outs["sdpa", ""], options)[0], seconds))
         return outs["sdpa", ""]
 
     model, inputs = _load(arguments, length)
