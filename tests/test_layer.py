@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kattn
+from kattn.nn.positions import convolve
 from tests.support import assert_near, error
 
 PERFORMER = kattn.Performer(features=16)
@@ -166,3 +167,10 @@ def test_dropout_applies_to_exact_in_training_only():
 def test_what_it_cannot_do_is_an_error(options, message):
     with pytest.raises(ValueError, match=message):
         kattn.Attention(16, 2, PERFORMER)(torch.randn(1, 9, 16), **options)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("length", "taps"), [(3, 7), (70, 1), (130, 35), (90, 71)])
+def test_gradients_of_the_convolution(causal, length, taps):
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, length, 4), (3, taps)]]
+    assert torch.autograd.gradcheck(lambda *x: convolve(*x, None, None, causal), inputs, fast_mode=True)

@@ -1,5 +1,6 @@
 """A small pre-norm transformer for long sequences, as a transformers model with four heads to choose from."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassi
 
 from kattn.methods.spelling import method_table, parse_method
 from kattn.nn.attention import Attention
+from kattn.nn.dropout import Dropout
 from kattn.nn.mechanism import Redrawn
 from kattn.nn.positions import token_positions
+from kattn.ops.runtime import can_branch
 
 POSITIONS = ("learned", "rope", "none")
 FORMAT = 1
+_SLAB = 2**20
 
 
 class KattnConfig(PreTrainedConfig):
@@ -60,7 +64,7 @@ class Block(GradientCheckpointingLayer):
         self.mlp = nn.Sequential(
             nn.Linear(width, config.intermediate_size), nn.GELU(), nn.Linear(config.intermediate_size, width)
         )
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), key_mask=mask, is_causal=self.is_causal)[0])
@@ -83,7 +87,7 @@ class KattnModel(PreTrainedModel):
         self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
         learned = config.positions == "learned"
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         methods = config.method if isinstance(config.method, list) else [config.method] * config.num_hidden_layers
         self.layers = nn.ModuleList(Block(config, method, self.is_causal) for method in methods)
         self.norm = nn.LayerNorm(config.hidden_size)
@@ -110,6 +114,12 @@ class KattnModel(PreTrainedModel):
         return self.norm(x)
 
     def pool(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        """The mean over real tokens. A CPU trains a few rows at a time, so that temporaries stay in its caches."""
+        rows = max(_SLAB // (input_ids.shape[1] * self.config.hidden_size), 1)
+        # Sharded ranks must all call a layer equally often.
+        if self.training and can_branch(input_ids) and rows < len(input_ids) and not torch.distributed.is_initialized():
+            masks: Any = itertools.repeat(None) if attention_mask is None else attention_mask.split(rows)
+            return torch.cat([self.pool(ids, mask) for ids, mask in zip(input_ids.split(rows), masks)])
         x = self.encode(input_ids, attention_mask)
         if attention_mask is None:
             return x.mean(1)

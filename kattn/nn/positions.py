@@ -1,11 +1,13 @@
 """The parts of a layer that depend on order. Both count real tokens of one document, so padding moves nothing."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.ops.masks import take_tokens
-from kattn.ops.runtime import wide
+from kattn.ops.runtime import can_branch, wide
 
 
 def _document_order(mask: Tensor | None, segment_ids: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -53,10 +55,36 @@ def convolve(value: Tensor, taps: Tensor, mask: Tensor | None, segment_ids: Tens
 
 
 def _convolve_dense(value: Tensor, taps: Tensor, is_causal: bool) -> Tensor:
+    before = taps.shape[1] - 1 if is_causal else taps.shape[1] // 2
+    return (_Convolve.apply if can_branch(value) else _depthwise)(value, taps.to(value.dtype), before)
+
+
+def _depthwise(value: Tensor, taps: Tensor, before: int) -> Tensor:
     # One channel for each head and dimension, channels last: the layout of the projections and of the fast kernels.
     _, heads, length, dim = value.shape
     channels = value.transpose(1, 2).flatten(2).contiguous().transpose(1, 2)[:, :, None]
-    weight = taps.repeat_interleave(dim, 0)[:, None, None]
-    reach = taps.shape[1] - 1 if is_causal else taps.shape[1] // 2
-    out = F.conv2d(channels, weight, padding=(0, reach), groups=heads * dim)[:, :, 0, :length]
-    return out.unflatten(1, (heads, dim)).mT
+    reach = max(before, taps.shape[1] - 1 - before)
+    out = F.conv2d(channels, taps.repeat_interleave(dim, 0)[:, None, None], padding=(0, reach), groups=heads * dim)
+    return out[:, :, 0, reach - before : reach - before + length].unflatten(1, (heads, dim)).mT
+
+
+class _Convolve(torch.autograd.Function):
+    """A CPU's own gradient of a depthwise kernel takes ten times as long as these matrix products."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, taps: Tensor, before: int) -> Tensor:
+        ctx.save_for_backward(value, taps)
+        ctx.before = before
+        return _depthwise(value, taps, before)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        value, taps = ctx.saved_tensors
+        count, block, length = taps.shape[1], 64, value.shape[2]
+        padded = length + count - 1 + -(length + count - 1) % block
+        grads = F.pad(grad.transpose(0, 1), (0, 0, 0, padded - length)).reshape(len(taps), -1, block, grad.shape[3])
+        values = F.pad(value.transpose(0, 1), (0, 0, ctx.before, padded - length - ctx.before)).flatten(1, 2)
+        windows = F.pad(values, (0, 0, 0, count - 1)).unfold(1, block + count - 1, block)
+        pairs = torch.stack([(g @ w).sum(0) for g, w in zip(grads, windows)])  # tap t is the t-th diagonal
+        grad_taps = pairs.unfold(2, count, 1).diagonal(dim1=1, dim2=2).sum(-1)
+        return _depthwise(grad, taps.flip(1), count - 1 - ctx.before), grad_taps, None

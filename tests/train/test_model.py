@@ -3,7 +3,9 @@ import torch
 import transformers
 
 import kattn
+from kattn.models import transformer
 from kattn.models.transformer import HEADS, KattnConfig, KattnForCausalLM
+from kattn.nn.dropout import Dropout
 from tests.support import assert_near
 
 IDS = torch.randint(1, 257, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -71,3 +73,21 @@ def test_what_it_cannot_do():
         kattn.convert(build("causal"), "nystrom")
     with pytest.raises(ValueError, match="beyond the model's 64 positions"):
         build("sequence")(IDS.repeat(1, 2))
+
+
+def test_dropout_is_unbiased_and_follows_the_global_generator():
+    dropout, x = Dropout(0.3), torch.ones(1001, 333)
+    torch.manual_seed(5)
+    first, second = dropout(x), dropout(x)
+    torch.manual_seed(5)
+    assert dropout(x).equal(first) and not first.equal(second)
+    assert abs((first == 0).float().mean() - 0.3) < 0.005 and abs(first.mean() - 1) < 0.01
+    assert dropout.eval()(x).equal(x)
+
+
+def test_training_in_slabs_equals_the_whole_batch(monkeypatch):
+    model = transformer.KattnForSequenceClassification(transformer.KattnConfig(dropout=0.0, method="performer"))
+    ids = torch.randint(1, 257, (5, 40))
+    mask = torch.arange(40) < torch.tensor([40, 3, 20, 39, 11])[:, None]
+    monkeypatch.setattr(transformer, "_SLAB", 2 * 40 * 64)
+    torch.testing.assert_close(model.train()(ids, mask).logits, model.eval()(ids, mask).logits)
