@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from kattn.measuring.measurement import measure as measure
     from kattn.measuring.measurement import measure_tensors as measure_tensors
     from kattn.measuring.report import Report as Report
-    from kattn.methods.base import CausalState as CausalState
     from kattn.methods.base import Method as Method
     from kattn.methods.base import Usage as Usage
     from kattn.methods.exact import Exact as Exact
@@ -21,10 +20,12 @@ if TYPE_CHECKING:
     from kattn.methods.performer import Performer as Performer
     from kattn.methods.refined import Refined as Refined
     from kattn.methods.spelling import parse_method as parse_method
+    from kattn.methods.state import CausalState as CausalState
     from kattn.nn.attention import Attention as Attention
 
 _EXPORTS = {
-    "kattn.methods.base": ["CausalState", "Method", "Usage"],
+    "kattn.methods.base": ["Method", "Usage"],
+    "kattn.methods.state": ["CausalState"],
     "kattn.methods.exact": ["Exact"],
     "kattn.methods.functional": ["attention"],
     "kattn.methods.nystrom": ["Nystrom"],

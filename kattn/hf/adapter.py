@@ -29,7 +29,7 @@ class Adapter(Mechanism):
         self, layer: Layer, index: int, method: Method, reason: str | None, *, stock: str, separate: bool
     ) -> None:
         # transformers renames module paths in saved files, so the buffer's own name says whose it is.
-        super().__init__(method, layer.dim, draw=index, buffer=f"projections_{index}")
+        super().__init__(method, layer.dim, layer.heads, draw=index, buffer=f"projections_{index}")
         self.path, self.is_cross, self.reason = layer.path, layer.is_cross, reason
         self.stock, self.separate = stock, separate
 

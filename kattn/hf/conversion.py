@@ -135,7 +135,7 @@ def install(model: nn.Module, plan: list[LayerStatus]) -> None:
         device = next((p.device for p in module.parameters() if not p.is_meta), "cpu")
         if isinstance(module, Attention):
             vars(module)["_kattn_original"] = module.mechanism
-            module.mechanism = Mechanism(method, layer.dim, draw=index).to(device)
+            module.mechanism = Mechanism(method, layer.dim, layer.heads, draw=index).to(device)
         else:
             module.kattn = Adapter(layer, index, method, reason, stock=_stock(layer), separate=separate).to(device)
 

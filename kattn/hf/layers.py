@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from kattn.methods.base import Method
+from kattn.methods.base import Heads, Method
 from kattn.methods.exact import Exact
 from kattn.nn.attention import Attention
 
@@ -20,6 +20,7 @@ OBSTACLES = {
 """By the argument of transformers' attention functions that carries each."""
 
 _CROSS = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim")
 
 
@@ -28,6 +29,7 @@ class Layer:
     path: str
     module: Any
     dim: int
+    heads: Heads
     is_causal: bool = False
     is_cross: bool = False
     obstacle: str | None = None
@@ -47,7 +49,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """Every `kattn.Attention`, and every module that calls transformers' attention interface, in order."""
     modules = dict(model.named_modules())
     return [
-        Layer(path, module, module.head_dim, is_causal=_in_causal_block(path, modules))
+        Layer(path, module, module.head_dim, module.heads, is_causal=_in_causal_block(path, modules))
         if isinstance(module, Attention)
         else _describe(path, modules)
         for path, module in modules.items()
@@ -92,12 +94,19 @@ def _describe(path: str, modules: dict[str, nn.Module]) -> Layer:
         path,
         module,
         dim or getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        _heads(module),
         is_causal=not is_cross
         and (says_causal or builders == {"create_causal_mask"})
         and getattr(config, "is_causal", True),
         is_cross=is_cross,
         obstacle=_obstacle(module, is_cross),
     )
+
+
+def _heads(module: Any) -> Heads:
+    counts = (getattr(owner, name, None) for owner in (module, module.config) for name in _HEAD_COUNTS)
+    heads = next((count for count in counts if isinstance(count, int)), 1)
+    return heads, heads // getattr(module, "num_key_value_groups", 1)
 
 
 def _obstacle(module: Any, is_cross: bool) -> str | None:

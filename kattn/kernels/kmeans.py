@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.ops.groups import group_sums
-from kattn.ops.onednn import inner_products
+from kattn.ops.groups import group_means
+from kattn.ops.onednn import linear
 from kattn.ops.runtime import spans, tile_elements
 
 
@@ -15,26 +15,37 @@ def sample(length: int, count: int, device: torch.device, seed: int = 0) -> Tens
     return torch.from_numpy(np.random.default_rng(seed).integers(edges[:-1], edges[1:])).to(device)
 
 
+def metric_root(others: Tensor) -> Tensor:
+    """[..., D, D]: distances between points times this tell how their products with `others` [..., L, D] differ.
+
+    A little of every direction is added, for the sake of the rare one that looks where few others do.
+    """
+    others = others - others.mean(-2, keepdim=True)
+    covariance = others.mT @ others / others.shape[-2]
+    size = 0.3 * covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] + 1e-12
+    return torch.linalg.cholesky_ex(covariance + size * torch.eye(others.shape[-1], device=others.device))[0]
+
+
 @torch.no_grad()
-def kmeans(points: Tensor, count: int, metric: Tensor, iterations: int) -> Tensor:
+def kmeans(points: Tensor, count: int, metric: Tensor | None, iterations: int, seed: int = 0) -> Tensor:
     """Labels [N, L] below `count` for `points` [N, L, D], by the distance (x - c)ᵀ metric (x - c)."""
-    centres = points[:, sample(points.shape[1], count, points.device)]
+    centres = points[:, sample(points.shape[1], count, points.device, seed)]
     for step in range(iterations - 1):
         half = points[:, step % 2 :: 2]  # as good as all of them for moving the centres
-        labels = _nearest(half, centres, metric)
-        sizes = group_sums(torch.ones_like(half[..., 0]), labels, count)[..., None]
-        centres = torch.where(sizes > 0, group_sums(half, labels, count) / sizes, centres)
-    return _nearest(points, centres, metric)
+        means, sizes = group_means(half, nearest(half, centres, metric), count)
+        centres = torch.where(sizes > 0, means, centres)
+    return nearest(points, centres, metric)
 
 
-def _nearest(points: Tensor, centres: Tensor, metric: Tensor) -> Tensor:
-    pulled = centres @ metric
+@torch.no_grad()
+def nearest(points: Tensor, centres: Tensor, metric: Tensor | None = None) -> Tensor:
+    pulled = centres if metric is None else centres @ metric
     offsets = torch.linalg.vecdot(pulled, centres).mul_(-0.5)
     step = max(2 * tile_elements(points.device) // centres.shape[1], 1)
     labels = points.new_empty(points.shape[:2], dtype=torch.long)
     for sets in spans(len(points), 1 if points.shape[1] > step // 8 else step // points.shape[1]):
         for part in spans(points.shape[1], step):
-            labels[sets, part] = _argmax(inner_products(points[sets, part], pulled[sets], offsets[sets]))
+            labels[sets, part] = _argmax(linear(points[sets, part], pulled[sets], offsets[sets]))
     return labels
 
 

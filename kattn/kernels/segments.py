@@ -5,22 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.ops.masks import take_tokens
+from kattn.ops.masks import running_count, take_tokens, true_mask
+from kattn.ops.ranks import Group, total
 from kattn.ops.runtime import can_branch, head_blocks, needs_grad, tile_elements, wide
 
 
 class Segments:
     """Real token r of a row's n falls in segment ⌊r · count / n⌋, or with n ≤ count in segment r."""
 
-    def __init__(self, like: Tensor, mask: Tensor | None, count: int) -> None:
-        batch, _, length, _ = like.shape
-        self.count, self.labels = count, None
-        if mask is None and not torch.compiler.is_compiling() and length % count == 0:
+    def __init__(self, like: Tensor, mask: Tensor | None, count: int, group: Group = None) -> None:
+        length = like.shape[2]
+        self.count, self.labels, self.group = count, None, group
+        if mask is None and group is None and not torch.compiler.is_compiling() and length % count == 0:
             self.sizes = like.new_full((1, 1, count, 1), length // count, dtype=wide(like.dtype))
             return
-        mask = torch.ones(batch, length, dtype=torch.bool, device=like.device) if mask is None else mask
-        ranks = mask.cumsum(1)
-        real = ranks[:, -1:]
+        mask = true_mask(mask, like)
+        ranks, real = running_count(mask, group)
         stretch = real.clamp(min=count)
         self.labels = torch.where(mask, (ranks - 1) * count // stretch, count)  # padding has a segment of its own
         edges = torch.minimum((torch.arange(count + 1, device=like.device) * stretch + (count - 1)) // count, real)
@@ -31,7 +31,8 @@ class Segments:
 
         The means' gradient is added in place to the one that comes back for `x`, which must be no one else's.
         """
-        return _Tap.apply(x, self) if needs_grad(x) and not torch.compiler.is_compiling() else (x, self.means(x))
+        x, means = _Tap.apply(x, self) if needs_grad(x) and not torch.compiler.is_compiling() else (x, self.means(x))
+        return x, total(means, self.group)
 
     def means(self, x: Tensor) -> Tensor:
         if self.labels is None:

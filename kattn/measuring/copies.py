@@ -25,7 +25,7 @@ def exact_twin(model: nn.Module) -> Any:
     model = restore(twin(model))
     for layer in find_layers(model):
         if isinstance(layer.module, Attention):
-            layer.module.mechanism = Mechanism(Exact(), layer.dim)
+            layer.module.mechanism = Mechanism(Exact(), layer.dim, layer.heads)
     return model
 
 

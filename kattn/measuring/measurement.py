@@ -29,9 +29,9 @@ Progress = Callable[[str], None]
 OWN = "converted"  # the label of a converted model's own methods and projections
 _DEFAULTS = ("refined", "performer", "nystrom")
 _SWEEPS = {
-    "refined": ("tolerance", (0.0125, 0.025, 0.1, 0.2)),
-    "performer": ("features", (64, 128, 256, 512, 1024)),
-    "nystrom": ("landmarks", (16, 32, 64, 128, 256)),
+    "tolerance": (0.0125, 0.025, 0.1, 0.2),
+    "features": (64, 128, 256, 512, 1024),
+    "landmarks": (16, 32, 64, 128, 256),
 }
 
 
@@ -166,9 +166,9 @@ def _parse(methods: Methods, seeds: int) -> dict[str, Method]:
 
 def _swept(methods: dict[str, Method]) -> dict[str, Method]:
     others = [
-        dataclasses.replace(method, **{_SWEEPS[method.name][0]: size})
+        dataclasses.replace(method, **{method.size: size})
         for method in methods.values()
-        for size in _SWEEPS.get(method.name, ("", ()))[1]
+        for size in _SWEEPS.get(method.size, ())
     ]
     return methods | {str(method): method for method in others}
 

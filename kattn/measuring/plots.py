@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from kattn.methods.spelling import METHODS, parse_method
 
-SIZES = {"refined": "tolerance", "performer": "features", "nystrom": "landmarks"}
+SIZES = {name: method.size for name, method in METHODS.items() if method.size}
 _COLOURS = {"refined": "C3", "performer": "C0", "nystrom": "C2"}
 
 

@@ -2,20 +2,19 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from kattn.ops.attend import Partial
-from kattn.ops.runtime import widen
+from kattn.methods.state import CausalState
+from kattn.ops.ranks import Group
+from kattn.ops.runtime import wide, widen
 
-
-@dataclass
-class CausalState:
-    """Everything a causal Performer has seen, in fixed size. `kattn.attention` updates it in place."""
-
-    summary: Partial | None = None
+Heads = tuple[int, int]
+"""How many query heads, and how many key heads."""
 
 
 @dataclass
@@ -61,6 +60,19 @@ class Call:
     attn_mask: Tensor | None = None
     dropout_p: float = 0.0
     usage: Usage | None = None
+    group: Group = None
+
+    def by_query_head(self, x: Tensor) -> Tensor:
+        copies = self.query.shape[1] // x.shape[1]
+        return x if copies == 1 else x.repeat_interleave(copies, 1)
+
+    def given_projections(self, *shape: int) -> Tensor:
+        assert self.projections is not None
+        if self.projections.shape != shape:
+            raise ValueError(f"projections must have shape {list(shape)}, not {list(self.projections.shape)}")
+        # A copy, because DDP rewrites buffers in place between a forward pass and its backward pass.
+        is_buffer = torch.is_grad_enabled() and not self.projections.requires_grad
+        return self.projections.to(self.key.device, wide(self.key.dtype), copy=is_buffer)
 
     def widened(self) -> "Call":
         """In fp32 or wider, except on a GPU, whose kernels accumulate in fp32 themselves."""
@@ -74,11 +86,22 @@ class Method(ABC):
     """A way to compute attention: a small, frozen, validated value. `str` gives its command-line spelling."""
 
     name: ClassVar[str]
+    size: ClassVar[str] = ""  # the option that trades time for error
     needs_training: ClassVar[bool] = False  # whether it ruins a model that was trained with softmax
 
     @abstractmethod
     def compute(self, call: Call) -> Tensor:
         """[B, H, Lq, Dv]"""
+
+    @property
+    def learns(self) -> bool:
+        """Whether what it draws is a starting point for training."""
+        return False
+
+    @property
+    def splits(self) -> bool:
+        """Whether it can run on a sequence that is split across ranks."""
+        return False
 
     def refusal(self, *, is_causal: bool) -> str | None:
         """Why the method cannot do this, and what can."""
@@ -92,7 +115,7 @@ class Method(ABC):
         """Whether calls of this size, dtype and device are left to exact attention."""
         return False
 
-    def draw(self, dim: int, index: int = 0) -> Tensor | None:
+    def draw(self, dim: int, index: int = 0, heads: Heads = (1, 1)) -> Tensor | None:
         """The method's `index`-th set of random projections, if it uses any."""
         return None
 
@@ -108,3 +131,7 @@ class Method(ABC):
         value = getattr(self, option)
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**63:
             raise ValueError(f"{self.name}: {option} must be an integer of at least {least}, not {value!r}")
+
+    def _require_choice(self, option: str, choices: Collection[Any]) -> None:
+        if (value := getattr(self, option)) not in tuple(choices):
+            raise ValueError(f"{self.name}: {option} must be one of {', '.join(map(str, choices))}, not {value!r}")

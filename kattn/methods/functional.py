@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kattn.methods.base import Call, CausalState, Method, Usage
+from kattn.methods.base import Call, Method, Usage
 from kattn.methods.documents import by_document
 from kattn.methods.exact import Exact
 from kattn.methods.performer import Performer
 from kattn.methods.spelling import MethodLike, parse_method
-from kattn.ops.masks import checked_mask, scrub, zero_padding
+from kattn.methods.state import CausalState
+from kattn.ops.masks import checked_mask, scrub, true_mask, zero_padding
+from kattn.ops.ranks import Group
 from kattn.ops.runtime import can_branch
 
 BACKENDS = ("auto", "torch", "triton")
@@ -36,6 +39,7 @@ def attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     usage: Usage | None = None,
+    group: Group = None,
 ) -> Tensor:
     """Softmax attention by `method`, with tensors laid out as for `scaled_dot_product_attention`.
 
@@ -53,11 +57,12 @@ def attention(
         backend: "torch" for PyTorch's kernels, "triton" for kattn's own, or "auto", at present the same as "torch".
         independent_queries: No query may affect another's output, as in a decoder's cross-attention. Methods that
             pool queries then run exact attention.
-        projections: [features, D], in place of those a Performer draws from its seed.
+        projections: In place of what the method draws from its seed, in the shape of its `draw`.
         state: Earlier tokens of a causal Performer; this call's keys are added to it.
         attn_mask: A dense mask or bias, as in SDPA. Exact only.
         dropout_p: Dropout on the attention weights. Exact only.
         usage: Receives counts of how Refined did its work.
+        group: A process group whose ranks each hold a stretch of the same sequences, in order.
 
     Returns:
         [B, H, Lq, Dv] in the query's dtype, or in autocast's.
@@ -90,8 +95,14 @@ def attention(
         attn_mask=attn_mask,
         dropout_p=dropout_p,
         usage=usage,
+        group=group,
     )
     _check_options(method, call, segment_ids)
+    if group is not None and query.shape[2] == 0:  # the other ranks are waiting for this one
+        query, key, value = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (query, key, value))
+        hidden = ~true_mask(None, key)
+        options: Any = {"is_causal": is_causal, "scale": scale, "projections": projections, "group": group}
+        return attention(query, key, value, method, key_mask=hidden, query_mask=hidden, **options)[:, :, :0]
     if 0 in (*query.shape, *value.shape):
         return query[..., :1] * 0 + (key.sum() + value.sum()).expand(value.shape[-1]) * 0  # keeps the graph whole
     with torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext():
@@ -101,8 +112,9 @@ def attention(
 
 
 def _run(method: Method, call: Call) -> Tensor:
-    if method.exact_reason(independent_queries=call.independent_queries) or method.runs_exact(
-        call.query, call.key, is_causal=call.is_causal
+    is_whole = call.state is None and call.group is None
+    if method.exact_reason(independent_queries=call.independent_queries) or (
+        is_whole and method.runs_exact(call.query, call.key, is_causal=call.is_causal)
     ):
         method = Exact()
     scrubbed = dataclasses.replace(
@@ -153,8 +165,13 @@ def _check_options(method: Method, call: Call, segment_ids: Tensor | None) -> No
             f"{type(method).__name__} never forms the attention weights, so it takes no attn_mask or dropout_p; "
             "use key_mask, segment_ids and is_causal, or Exact"
         )
-    if call.projections is not None and not isinstance(method, Performer):
-        raise ValueError(f"only Performer takes projections, not {type(method).__name__}")
+    if call.projections is not None and not (isinstance(method, Performer) or method.learns):
+        raise ValueError(f"only Performer and learned landmarks take projections, not {method}")
+    if call.group is not None:
+        if not method.splits:
+            raise ValueError(f"{method} cannot run on a split sequence; Performer() and Nystrom() can")
+        if queries != keys or call.independent_queries or call.state is not None or segment_ids is not None:
+            raise ValueError("a split sequence needs self-attention, with no state and no segment_ids")
     if call.state is not None and not (isinstance(method, Performer) and call.is_causal and segment_ids is None):
         raise ValueError("a state needs Performer, is_causal=True and no segment_ids")
     if segment_ids is not None:

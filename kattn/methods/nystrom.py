@@ -1,17 +1,29 @@
 """Nyströmformer: softmax attention through segment-mean landmarks."""
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from kattn.kernels.functions import rbf
+from kattn.kernels.kmeans import kmeans, metric_root, nearest
+from kattn.kernels.landmarks import CHOICES, pick
+from kattn.kernels.projections import draw_projections
 from kattn.kernels.segments import Segments
-from kattn.kernels.solves import iterative_pinv
-from kattn.methods.base import Call, Method
+from kattn.kernels.solves import iterative_pinv, regularised_inverse
+from kattn.methods.base import Call, Heads, Method
+from kattn.methods.rows import by_row
+from kattn.ops import ranks
 from kattn.ops.attend import attend
-from kattn.ops.masks import mask_to_bias, take_tokens
-from kattn.ops.runtime import can_branch, in_slabs, needs_grad
+from kattn.ops.groups import group_means, group_rows
+from kattn.ops.masks import mask_to_bias, running_count, take_tokens, true_mask
+from kattn.ops.runtime import can_branch, in_slabs, needs_grad, widen
+
+SOLVES = ("iterative", "ridge", "truncated")
+_LLOYD_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -21,17 +33,42 @@ class Nystrom(Method):
     Q̃ and K̃ are means of `landmarks` runs of real tokens; the pseudo-inverse takes `iterations` steps. A row with no
     more keys, or no more queries, than landmarks is exact.
     Guards: the values are centred, so that weights sum to one, and the output is clamped to their range.
+
+    Args:
+        choice: How landmarks are found: one of `CHOICES`.
+        solve: "iterative" is the paper's. Under "ridge" and "truncated", a landmark stands for the keys nearest to
+            it, with their number and mean value, and the solve only corrects what that leaves.
+        regularisation: The ridge, or the cut-off, as a share of the mean squared singular value.
+        seed: Of the choices that are random.
     """
 
     landmarks: int = 64
     iterations: int = 6
+    choice: str = "segments"
+    solve: str = "iterative"
+    regularisation: float = 1.0
+    seed: int = 0
 
     name = "nystrom"
+    size = "landmarks"
     needs_training = True
 
     def __post_init__(self) -> None:
         self._require_integer("landmarks", 1)
         self._require_integer("iterations", 1)
+        self._require_integer("seed", 0)
+        self._require_choice("choice", CHOICES)
+        self._require_choice("solve", SOLVES)
+        if not isinstance(self.regularisation, int | float) or not 0 < self.regularisation < math.inf:
+            raise ValueError(f"nystrom: regularisation must be a positive number, not {self.regularisation!r}")
+
+    @property
+    def learns(self) -> bool:
+        return self.choice == "learned"
+
+    @property
+    def splits(self) -> bool:
+        return self.choice == "segments"
 
     def refusal(self, *, is_causal: bool) -> str | None:
         if is_causal:
@@ -44,62 +81,136 @@ class Nystrom(Method):
     def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:
         return min(query.shape[2], key.shape[2]) <= self.landmarks
 
+    def draw(self, dim: int, index: int = 0, heads: Heads = (1, 1)) -> Tensor | None:
+        """Learned landmarks, for each query head and then each key head, as offsets from the mean times √scale."""
+        if not self.learns:
+            return None
+        offsets = draw_projections("orthogonal", self.landmarks, dim, self.seed, index) * dim**-0.25
+        return offsets.expand(sum(heads), -1, -1).clone()
+
     def compute(self, call: Call) -> Tensor:
         call = call.widened()
-        mask, count, group = call.key_mask, self.landmarks, call.query.shape[1] // call.key.shape[1]
+        return self._segmented(call) if self.choice == "segments" else by_row(self._chosen, call, self.landmarks)
 
-        def by_query_head(x: Tensor) -> Tensor:
-            return x if group == 1 else x.repeat_interleave(group, 1)
-
-        segments = Segments(call.key, mask, count)
-        alike = call.pooled_mask is mask and call.query.shape[2] == call.key.shape[2]
-        query, query_marks = (segments if alike else Segments(call.query, call.pooled_mask, count)).tap(call.query)
+    def _segmented(self, call: Call) -> Tensor:
+        mask, count, group = call.key_mask, self.landmarks, call.group
+        segments = Segments(call.key, mask, count, group)
+        # Ranks must make the same exchanges, whatever masks each has.
+        alike = call.pooled_mask is mask and call.query.shape[2] == call.key.shape[2] and group is None
+        by_query = segments if alike else Segments(call.query, call.pooled_mask, count, group)
+        query, query_marks = by_query.tap(call.query)
         (key, key_marks), (value, value_marks) = segments.tap(call.key), segments.tap(call.value)
-        key_marks, value_marks = by_query_head(key_marks), by_query_head(value_marks)
+        key_marks, value_marks = call.by_query_head(key_marks), call.by_query_head(value_marks)
         bias = mask_to_bias(mask, key.dtype)
-        summary, _ = attend(query_marks, key, value, bias, scale=call.scale, backend=call.backend)
+        summary, _ = ranks.merged(attend(query_marks, key, value, bias, scale=call.scale, backend=call.backend), group)
 
         # A row with too few tokens for its landmarks is replaced below, so the solve needs no mask.
+        logits = query_marks @ key_marks.mT * call.scale
+        weights, marks_bias = self._solved(logits, summary, value_marks, segments.sizes)
         real = segments.sizes.sum(2, keepdim=True)
-        mean = (value_marks * (segments.sizes / real.clamp(min=1))).sum(2, keepdim=True)
-        kernel = (query_marks @ key_marks.mT * call.scale).softmax(-1)
-        weights, marks_bias = mean + iterative_pinv(kernel, self.iterations) @ (summary - mean), None
-        if mask is not None and (not can_branch(real) or real.min() <= count):
+        if (mask is not None or group is not None) and (not can_branch(real) or real.min() <= count):
             # With no more keys than landmarks, the landmarks are the keys, and get their own values.
             weights = torch.where(real <= count, value_marks, weights)
-            marks_bias = mask_to_bias(segments.sizes[:, 0, :, 0] > 0, key.dtype)
+            marks_bias = torch.where(segments.sizes[..., 0] > 0, 0.0 if marks_bias is None else marks_bias, -math.inf)
+            marks_bias = marks_bias.to(weights.dtype)
         out, _ = attend(query, key_marks, weights, marks_bias, scale=call.scale, backend=call.backend)
 
-        if call.pooled_mask is not None and call.pooled_mask is not mask:
+        if group is not None or (call.pooled_mask is not None and call.pooled_mask is not mask):
             # With no more queries than landmarks, the summary is their exact output.
-            ranks = call.pooled_mask.cumsum(1)
-            few = call.pooled_mask & (ranks[:, -1:] <= count)
+            pooled = true_mask(call.pooled_mask, query)
+            places, queries = running_count(pooled, group)
+            few = pooled & (queries <= count)
             if not can_branch(few) or few.any():
-                own = take_tokens(summary, (ranks - 1).clamp(0, count - 1))
+                own = take_tokens(summary, (places - 1).clamp(0, count - 1))
                 out = torch.where(few[:, None, :, None], own.to(out.dtype), out)
-        return _clamp_to_values(out, value, bias)
+        return _clamp_to_values(out, value, bias, group)
+
+    def _solved(self, logits: Tensor, summary: Tensor, values: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A value and a bias for each key landmark, so that the query landmarks get about their `summary`."""
+        if self.solve == "iterative":
+            mean = (values * (sizes / sizes.sum(2, keepdim=True).clamp(min=1))).sum(2, keepdim=True)
+            return mean + iterative_pinv(logits.softmax(-1), self.iterations) @ (summary - mean), None
+        bias = sizes.clamp(min=1).log()[..., 0]
+        kernel = (logits + bias[:, :, None]).softmax(-1)
+        gram = kernel @ kernel.mT
+        floor = self.regularisation * gram.diagonal(dim1=2, dim2=3).mean(2)
+        return values + kernel.mT @ (regularised_inverse(gram, self.solve, floor) @ (summary - kernel @ values)), bias
+
+    def _chosen(self, call: Call, shaping: Tensor) -> Tensor:
+        query, key, value = call.query, call.key, call.value
+        marks = self._learned(call, widen(shaping)) if self.learns else self.find(call, widen(shaping))
+        query_marks, key_marks, value_marks, sizes = map(call.by_query_head, marks)
+        summary, _ = attend(query_marks, key, value, scale=call.scale, backend=call.backend)
+        weights, bias = self._solved(query_marks @ key_marks.mT * call.scale, summary, value_marks, sizes)
+        out, _ = attend(query, key_marks, weights, bias, scale=call.scale, backend=call.backend)
+        return _clamp_to_values(out, value, None, None)
+
+    def _learned(self, call: Call, shaping: Tensor) -> tuple[Tensor, ...]:
+        heads, dim = (call.query.shape[1], call.key.shape[1]), call.key.shape[3]
+        if call.projections is None:
+            call = dataclasses.replace(call, projections=self.draw(dim, 0, heads))
+        table = call.given_projections(sum(heads), self.landmarks, dim) / math.sqrt(call.scale)
+        query, key, value = (widen(x).mean(2, keepdim=True) for x in (shaping, call.key, call.value))
+        key_marks = key + table[heads[0] :]
+        sizes = torch.ones_like(key_marks[..., :1])
+        return query + table[: heads[0]], key_marks, value * sizes, sizes
+
+    def find(self, call: Call, shaping: Tensor) -> tuple[Tensor, ...]:
+        """Query and key landmarks for a call without masks; the mean value and the number of the keys nearest each."""
+        count, key, value = self.landmarks, widen(call.key), widen(call.value)
+        with torch.no_grad():
+            # Two queries are close if their logits are. Two keys should have similar values as well.
+            grouped = shaping.reshape(*key.shape[:2], -1, key.shape[3])
+            query_points = _unit(shaping @ call.by_query_head(metric_root(key)))
+            key_points = torch.cat([_unit(key @ metric_root(grouped)), _unit(value)], -1) * 0.5**0.5
+        query_marks, _ = self._marks(shaping, query_points)
+        key_marks, labels = self._marks(key, key_points)
+        value_marks, sizes = group_means(value.flatten(0, 1), labels, count)
+        # A landmark that no key is nearest to stands for the mean value, or the weights would not sum to one.
+        value_marks = torch.where(sizes > 0, value_marks, value.mean(2).flatten(0, 1)[:, None])
+        return query_marks, key_marks, value_marks.unflatten(0, key.shape[:2]), sizes.unflatten(0, key.shape[:2])
+
+    def _marks(self, x: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Landmarks [B, H, m, D] of `x`, chosen among `points`, and the nearest for each token [B · H, L]."""
+        rows, points = x.flatten(0, 1), points.flatten(0, 1)
+        if self.choice == "kmeans":
+            labels = kmeans(points, self.landmarks, None, _LLOYD_STEPS, self.seed)
+            means, sizes = group_means(rows, labels, self.landmarks)
+            return torch.where(sizes > 0, means, rows.mean(1, keepdim=True)).unflatten(0, x.shape[:2]), labels
+        picks = pick(self.choice, points, self.landmarks, functools.partial(rbf, gamma=0.5), self.seed)
+        return group_rows(rows, picks).unflatten(0, x.shape[:2]), nearest(points, group_rows(points, picks))
+
+
+def _unit(x: Tensor) -> Tensor:
+    """Centred, with a mean square norm of one."""
+    x = x - x.mean(2, keepdim=True)
+    return x * (x.shape[2] ** 0.5 / torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True).clamp(min=1e-12))
 
 
 def _value_range(value: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if bias is None:
         return value.amin(2, keepdim=True), value.amax(2, keepdim=True)
-    low, high = (value - bias).amin(2, keepdim=True), (value + bias).amax(2, keepdim=True)
-    return low.masked_fill(low == math.inf, 0), high.masked_fill(high == -math.inf, 0)
+    return (value - bias).amin(2, keepdim=True), (value + bias).amax(2, keepdim=True)
 
 
-def _clamp_to_values(out: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+def _clamp_to_values(out: Tensor, value: Tensor, bias: Tensor | None, group: ranks.Group) -> Tensor:
     def limits() -> tuple[Tensor, ...]:
         if bias is None:
             low, high = _value_range(value)
         else:
             low, high = in_slabs(_value_range, value, bias.to(value.dtype).expand(value.shape[:3])[..., None])
+        if group is not None:
+            every = ranks.gather(torch.stack([low, high]), group)
+            low, high = every[:, 0].amin(0), every[:, 1].amax(0)
+        if bias is not None:
+            low, high = low.masked_fill(low == math.inf, 0), high.masked_fill(high == -math.inf, 0)
         return low[:, :, None], high[:, :, None]
 
     grouped = out.unflatten(1, (value.shape[1], -1))
     if not needs_grad(out):
         grouped.clamp_(*limits())
         return out
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and group is None:
         with torch.no_grad():
             low, high = limits()
             if ((grouped.amin(3, keepdim=True) >= low) & (grouped.amax(3, keepdim=True) <= high)).all():

@@ -1,4 +1,4 @@
-"""FAVOR+: softmax attention through positive orthogonal random features."""
+"""FAVOR+ and its relatives: softmax attention through random or learned features."""
 
 import math
 from dataclasses import dataclass
@@ -6,12 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kattn.kernels.projections import orthogonal_gaussian, seeded_projections
-from kattn.methods.base import Call, Method
-from kattn.ops.attend import Partial, attend, merge
-from kattn.ops.masks import mask_to_bias, masked_mean
-from kattn.ops.runtime import in_slabs, wide
-from kattn.ops.scan import scan
+from kattn.kernels import estimators, features
+from kattn.kernels.features import FeatureMap
+from kattn.kernels.projections import PROJECTIONS, draw_projections, seeded_projections
+from kattn.methods import linear
+from kattn.methods.base import Call, Heads, Method
+from kattn.methods.rows import by_row
+from kattn.ops.masks import masked_mean
+from kattn.ops.runtime import wide, widen
+
+_ESTIMATORS = ("positive", "hyperbolic", "optimal", "sampled", "trigonometric")  # of softmax, without bias
+MAPS = (*_ESTIMATORS, "relu", "elu", "learned")
 
 
 @dataclass(frozen=True)
@@ -21,79 +26,177 @@ class Performer(Method):
     exp(q·k) ≈ mean_f exp(w_f·q - |q|²/2) exp(w_f·k - |k|²/2), with orthogonal Gaussian rows w_f. Each feature
     attends to the keys, then each query to the features, so there is no epsilon and no L × features matrix.
     Guard: when bidirectional, the keys are centred first, which softmax ignores and the estimate does not.
+
+    Args:
+        features: How many. With a window it may be 0, which leaves out the other keys.
+        seed: Of the projections.
+        window: This many nearest keys, and when causal the first four, are attended to exactly.
+        map: One of `MAPS`.
+        projection: "orthogonal", "gaussian", "sobol" or "fastfood".
+        balance: Centre the queries, and give queries and keys the same size.
     """
 
     features: int = 256
     seed: int = 0
+    window: int = 0
+    map: str = "positive"
+    projection: str = "orthogonal"
+    balance: bool = False
 
     name = "performer"
+    size = "features"
     needs_training = True
 
     def __post_init__(self) -> None:
-        self._require_integer("features", 1)
+        self._require_integer("window", 0)
+        self._require_integer("features", 0 if self.window else 1)
         self._require_integer("seed", 0)
+        self._require_choice("map", MAPS)
+        self._require_choice("projection", PROJECTIONS)
+        self._require_choice("balance", (False, True))
+        if self._is_paired and self.features % 2:
+            raise ValueError(f"performer: {self.map} features come in pairs, so there cannot be {self.features}")
+        if self.balance and (self.map not in _ESTIMATORS or self.map == "sampled"):
+            raise ValueError(f"performer: balance does not apply to map={self.map}")
+        if self.window and self._needs_all:
+            raise ValueError(f"performer: {self._needs_all} takes no window; use map=positive or map=learned")
 
-    def draw(self, dim: int, index: int = 0) -> Tensor:
-        return orthogonal_gaussian(self.features, dim, self.seed, index)
+    @property
+    def learns(self) -> bool:
+        return self.map == "learned" and self.features > 0
+
+    @property
+    def _is_paired(self) -> bool:
+        return self.map in ("hyperbolic", "trigonometric")
+
+    @property
+    def _pools_queries(self) -> bool:
+        return self.balance or self.map in ("optimal", "sampled")
+
+    @property
+    def _needs_all(self) -> str | None:
+        """The option that cannot work through a scan."""
+        if self.map in ("optimal", "sampled", "trigonometric"):
+            return f"map={self.map}"
+        return "balance" if self.balance else None
+
+    @property
+    def splits(self) -> bool:
+        return not (self.window or self._needs_all)
+
+    def refusal(self, *, is_causal: bool) -> str | None:
+        if is_causal and self._needs_all:
+            why = "needs statistics of the whole sequence" if self._pools_queries else "has weights of either sign"
+            return f"Performer's {self._needs_all} {why}, so it cannot be causal; use Performer() or Refined"
+        return None
+
+    def exact_reason(self, *, independent_queries: bool) -> str | None:
+        if independent_queries and self._pools_queries:
+            return f"Performer's {self._needs_all} pools queries, which would leak across a decoder's positions"
+        return None
+
+    def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:
+        if self.map == "sampled":
+            return min(query.shape[2], key.shape[2]) <= self.features
+        # Learned features stay in the graph, as DDP expects.
+        return bool(self.window) and key.shape[2] <= self.window and not (self.learns and torch.is_grad_enabled())
+
+    def draw(self, dim: int, index: int = 0, heads: Heads = (1, 1)) -> Tensor | None:
+        if not self._rows:
+            return None
+        return self._arranged(draw_projections(self.projection, self._rows, dim, self.seed, index), heads)
+
+    @property
+    def _rows(self) -> int:
+        return 0 if self.map == "elu" else self.features // 2 if self._is_paired else self.features
+
+    def _arranged(self, rows: Tensor, heads: Heads) -> Tensor:
+        if self.learns:
+            return features.starting_table(rows, sum(heads))
+        return torch.cat([rows, -rows]) if self.map == "hyperbolic" else rows
+
+    def _projections(self, call: Call) -> Tensor:
+        dim, heads = call.key.shape[-1], (call.query.shape[1], call.key.shape[1])
+        if call.projections is None:
+            rows = seeded_projections(
+                self.projection, self._rows, dim, self.seed, call.key.device, wide(call.key.dtype)
+            )
+            return self._arranged(rows, heads)
+        if self.learns:
+            return call.given_projections(sum(heads), self.features + 2, dim + 1)
+        return call.given_projections(self._rows if self.map == "trigonometric" else self.features, dim)
+
+    def _feature_map(self, call: Call) -> FeatureMap | None:
+        if not self.features:
+            return None
+        if self.map == "elu":
+            return features.elu(call.scale)
+        if self.map == "relu":
+            return features.relu(self._projections(call), call.scale)
+        if self.learns:
+            return features.learned(self._projections(call), call.query.shape[1], call.scale)
+        return features.Exponential(self._projections(call), call.scale, call.backend)
 
     def compute(self, call: Call) -> Tensor:
-        dim, dtype = call.key.shape[-1], wide(call.key.dtype)
-        if call.projections is None:
-            projections = seeded_projections(self.features, dim, self.seed, call.key.device, dtype)
-        elif call.projections.shape != (self.features, dim):
-            raise ValueError(f"projections must have shape {[self.features, dim]}, not {list(call.projections.shape)}")
-        else:
-            # A copy, because DDP rewrites buffers in place between a forward pass and its backward pass.
-            projections = call.projections.to(call.key.device, dtype, copy=True)
-        return (_causal if call.is_causal else _bidirectional)(call.widened(), projections)
+        call = call.widened()
+        if self.map == "sampled":
+            return by_row(self._sampled, call, self.features)
+        if self._needs_all:
+            return self._estimated(call)
+        if call.is_causal:
+            self._check_state(call)
+            return linear.causal(call, self._feature_map(call), self.window)
+        return linear.bidirectional(call, self._feature_map(call), self.window, by_head=not self.learns)
+
+    def _check_state(self, call: Call) -> None:
+        state, (batch, heads, _, dim) = call.state, call.key.shape
+        if state is None or state.tokens is None:
+            return
+        if (state.keys is None) != (self.window == 0):
+            raise ValueError("state was started with another window")
+        found: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
+        if state.keys is not None:
+            found.append((state.keys.shape, (batch, heads, state.keys.shape[2], dim)))
+        if state.summary is not None:
+            count = dim if self.map == "elu" else self.features
+            found.append((state.summary[0].shape, (batch, heads, count, call.value.shape[3])))
+        for has, shape in found:
+            if has != shape:
+                raise ValueError(f"state has shape {list(has)}, but this call needs {list(shape)}")
+
+    def _estimated(self, call: Call) -> Tensor:
+        query, key, value = _prepared(call)
+        projections, tilt, weights = self._projections(call), None, None
+        if self.balance:
+            query, tilt = estimators.centre_queries(query, key, call.pooled_mask)
+            query, key = estimators.equalise(query, key, call.pooled_mask, call.key_mask)
+        if self.map == "trigonometric":
+            return estimators.trigonometric(query, key, value, projections, call.key_mask, tilt)
+        if self.map == "optimal":
+            spread = estimators.mean_square(query, call.pooled_mask) + estimators.mean_square(key, call.key_mask)
+            projections, weights = estimators.optimal(projections, spread)
+        return _through(call, projections, weights, (query, key, value), tilt)
+
+    def _sampled(self, call: Call, shaping: Tensor) -> Tensor:
+        query, key, value = _prepared(call)
+        shaping = query if shaping is call.query else widen(shaping) * math.sqrt(call.scale)
+        mean = shaping.mean(2, keepdim=True)
+        tilt = (key @ mean.mT)[..., 0]
+        root, key = estimators.stretch(shaping - mean, key)
+        shaping, query = ((x - mean) @ root for x in (shaping, query))
+        projections, weights = estimators.around(shaping, self._projections(call), self.seed)
+        return _through(call, projections, weights, (query, key, value), tilt)
 
 
-def _summarise(call: Call, projections: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Partial:
-    bias = torch.linalg.vector_norm(key, dim=-1, dtype=projections.dtype).square() * (-call.scale / 2)
-    if mask is not None:
-        bias = torch.where(mask[:, None], bias, -math.inf)
-    features = projections.expand(*key.shape[:2], -1, -1)
-    return attend(features, key, value, bias, scale=math.sqrt(call.scale), backend=call.backend)
+def _prepared(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """As `estimators` takes them."""
+    query, key, value = (call.by_query_head(widen(x)) for x in (call.query, call.key, call.value))
+    return query * math.sqrt(call.scale), (key - masked_mean(key, call.key_mask)) * math.sqrt(call.scale), value
 
 
-def _read(call: Call, projections: Tensor, summary: Partial) -> Tensor:
-    features = projections.expand(*call.key.shape[:2], -1, -1)
-    return attend(call.query, features, *summary, scale=math.sqrt(call.scale), backend=call.backend)[0]
-
-
-def _bidirectional(call: Call, projections: Tensor) -> Tensor:
-    def summarise_centred(key: Tensor, value: Tensor, masks: Tensor | None = None) -> Partial:
-        mask = None if masks is None else masks[:, 0]
-        return _summarise(call, projections, key - masked_mean(key, mask).to(key.dtype), value, mask)
-
-    masks = [] if call.key_mask is None else [call.key_mask[:, None].expand(call.key.shape[:3])]
-    means, weights = in_slabs(summarise_centred, call.key, call.value, *masks)
-    return _read(call, projections, (means, weights))
-
-
-def _causal(call: Call, projections: Tensor) -> Tensor:
-    def extend(summary: "Partial | None", tokens: slice) -> Partial:
-        mask = None if call.key_mask is None else call.key_mask[:, tokens]
-        more = _summarise(call, projections, call.key[:, :, tokens], call.value[:, :, tokens], mask)
-        return more if summary is None else merge(summary, more)
-
-    summary = None if call.state is None else call.state.summary
-    expected = (*call.key.shape[:2], len(projections), call.value.shape[-1])
-    if summary is not None and summary[0].shape != expected:
-        raise ValueError(f"state has shape {list(summary[0].shape)}, but this call needs {list(expected)}")
-    if call.query.shape[2] == 1:
-        summary = extend(summary, slice(None))
-        out = _read(call, projections, summary)
-    else:
-        past = call.key.shape[2] - call.query.shape[2]
-        key, value, mask = call.key, call.value, call.key_mask
-        if past:
-            summary = extend(summary, slice(past))
-            key, value, mask = key[:, :, past:], value[:, :, past:], None if mask is None else mask[:, past:]
-        bias = mask_to_bias(mask, key.dtype)
-        out, _ = scan(call.query, key, value, projections, bias, summary, scale=call.scale, backend=call.backend)
-        if call.state is not None:
-            summary = extend(summary, slice(past, None))
-    if call.state is not None:
-        call.state.summary = summary
-    return out
+def _through(
+    call: Call, projections: Tensor, weights: Tensor | None, tensors: tuple[Tensor, ...], tilt: Tensor | None
+) -> Tensor:
+    (query, key, value), exponential = tensors, features.Exponential(projections, 1.0, call.backend)
+    means, lse = exponential.summarise(key, value, call.key_mask, tilt)
+    return exponential.read(query, (means, lse if weights is None else lse + weights))[0]

@@ -15,6 +15,7 @@ from kattn.methods.exact import FastestExact
 from kattn.methods.past import Past
 from kattn.methods.routing import Far, Trial, attend_far, dense_heads, probe, scaled_queries
 from kattn.ops.attend import Partial
+from kattn.ops.masks import select_tokens
 from kattn.ops.runtime import eager, widen
 
 _PROBES = 48
@@ -45,6 +46,7 @@ class Refined(Method):
     chunk: int = 1024
 
     name = "refined"
+    size = "tolerance"
 
     def __post_init__(self) -> None:
         if (
@@ -103,14 +105,16 @@ class Refined(Method):
         chosen = real if call.is_causal else wanted
         dense = dataclasses.replace(
             call,
-            query=_select(call.query, chosen),
-            key=_select(call.key, real),
-            value=_select(call.value, real),
+            query=select_tokens(call.query, chosen),
+            key=select_tokens(call.key, real),
+            value=select_tokens(call.value, real),
             key_mask=None,
             query_mask=None,
             pooled_mask=None,
         )
-        shaping = dense.query if call.is_causal or call.pooled_mask is call.query_mask else _select(call.query, pooled)
+        shaping = (
+            dense.query if call.is_causal or call.pooled_mask is call.query_mask else select_tokens(call.query, pooled)
+        )
         if call.is_causal and pooled is not None:
             hidden = ~(pooled if real is None else pooled[real])
             if hidden.any():
@@ -211,10 +215,6 @@ def _worthwhile(query: Tensor) -> int:
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-def _select(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else x.index_select(2, mask.nonzero()[:, 0])
 
 
 def _exact_unless(chosen: Tensor, call: Call, run: Callable[[Call], Tensor]) -> Tensor:

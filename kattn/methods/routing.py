@@ -13,7 +13,7 @@ from torch import Tensor
 from kattn.kernels.clusters import Clusters
 from kattn.methods.base import Call, Usage
 from kattn.ops.attend import Partial, attend, merge
-from kattn.ops.onednn import inner_products, speedup
+from kattn.ops.onednn import linear, speedup
 from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
 from kattn.ops.runtime import LOG2E, spans, tile_elements, widen
 
@@ -101,7 +101,7 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
     clusters, (heads, probes, _) = far.clusters, query.shape
     coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
     estimate = _with_near(near, coarse)
-    scores = inner_products(*_score_factors(query, clusters, estimate))
+    scores = linear(*_score_factors(query, clusters, estimate))
     levels = (query.new_tensor(LADDER) * tolerance).log()
     refined = (scores.mT[:, :, None] > levels[:, None]).to(query.dtype)  # [N, P, T, C]
 
@@ -139,7 +139,7 @@ def _route(
     charges = torch.stack([_prices(far), clusters.sizes.to(query.dtype)], 1)
     queries, counts, dear, refined = [], [], [], []
     for heads in spans(len(query), max(tile_elements(query.device) // (length * rows.shape[1]), 1)):
-        scores = inner_products(rows[heads], columns[heads], offsets[heads])
+        scores = linear(rows[heads], columns[heads], offsets[heads])
         if budget is not None:
             scores -= _budget_cut(scores, charges[heads, 1:], budget)
         chosen = scores.gt_(0)

@@ -38,6 +38,7 @@ class KattnConfig(PreTrainedConfig):
     conv_kernel: int = 0
     redraw_every: int = 0
     matching_init: bool = False
+    query_bias: float = 0.0
     method: Any = "exact"
     pad_token_id: int = 0
     format: int = FORMAT
@@ -61,6 +62,10 @@ class Block(GradientCheckpointingLayer):
             weight: Any = self.attention.in_proj_weight
             with torch.no_grad():
                 weight[width : 2 * width] = weight[:width]
+        if config.query_bias:  # each head starts out favouring a few tokens, and so can find one among thousands
+            bias: Any = self.attention.in_proj_bias
+            with torch.no_grad():
+                bias[:width].normal_(0, config.query_bias)
         self.mlp = nn.Sequential(
             nn.Linear(width, config.intermediate_size), nn.GELU(), nn.Linear(config.intermediate_size, width)
         )

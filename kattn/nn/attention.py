@@ -86,9 +86,9 @@ class Attention(nn.Module):
                 torch.empty(num_heads, conv_kernel).uniform_(-1, 1) / math.sqrt(conv_kernel)
             )
         method = parse_method(method)
-        self.mechanism = (
-            Redrawn(method, self.head_dim, redraw_every) if redraw_every else Mechanism(method, self.head_dim)
-        )
+        self.heads = (num_heads, num_kv_heads)
+        shape = (method, self.head_dim, self.heads)
+        self.mechanism = Redrawn(*shape, redraw_every) if redraw_every else Mechanism(*shape)
 
     @classmethod
     def from_multihead(cls, source: nn.MultiheadAttention, method: MethodLike, **options: Any) -> Self:

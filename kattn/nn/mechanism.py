@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from kattn.methods.base import Method
+from kattn.methods.base import Heads, Method
 from kattn.methods.functional import attention
 
 Observer = Callable[[Tensor, Tensor, Tensor, dict[str, Any], Callable[[], Tensor]], Tensor]
@@ -17,13 +17,20 @@ Observer = Callable[[Tensor, Tensor, Tensor, dict[str, Any], Callable[[], Tensor
 
 
 class Mechanism(nn.Module):
-    """Calls `kattn.attention` with one method. Projections are a buffer that stays fp32 whatever the model's dtype."""
+    """Calls `kattn.attention` with one method. Projections stay fp32 whatever the model's dtype.
 
-    def __init__(self, method: Method, dim: int, *, draw: int = 0, buffer: str = "projections") -> None:
+    They are a buffer, or a parameter if the method learns them.
+    """
+
+    def __init__(self, method: Method, dim: int, heads: Heads, *, draw: int = 0, buffer: str = "projections") -> None:
         super().__init__()
         self.method, self.dim, self.buffer = method, dim, buffer
         self.observer: Observer | None = None
-        self.register_buffer(buffer, method.draw(dim, draw))
+        drawn = method.draw(dim, draw, heads)
+        if method.learns and drawn is not None:
+            self.register_parameter(buffer, nn.Parameter(drawn))
+        else:
+            self.register_buffer(buffer, drawn)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if self.observer is not None:
@@ -37,7 +44,8 @@ class Mechanism(nn.Module):
         current = getattr(self, self.buffer)
         if projections.shape != current.shape:
             raise ValueError(f"projections must have shape {list(current.shape)}, not {list(projections.shape)}")
-        setattr(self, self.buffer, projections.to(current.device, torch.float32))
+        projections = projections.to(current.device, torch.float32)
+        setattr(self, self.buffer, nn.Parameter(projections) if self.method.learns else projections)
 
     def extra_repr(self) -> str:
         return str(self.method)
@@ -59,8 +67,10 @@ class Redrawn(Mechanism):
 
     steps: Tensor
 
-    def __init__(self, method: Method, dim: int, every: int) -> None:
-        super().__init__(method, dim)
+    def __init__(self, method: Method, dim: int, heads: Heads, every: int) -> None:
+        if method.learns:
+            raise ValueError(f"{method} learns its projections, so they cannot be redrawn; leave redraw_every at 0")
+        super().__init__(method, dim, heads)
         self.every = every
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
 

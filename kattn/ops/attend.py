@@ -32,6 +32,15 @@ def attend(
     return run(query, key, value, bias, scale, is_causal, backend)
 
 
+def weigh(logits: Tensor, values: Tensor) -> Partial:
+    """`attend` from logits [..., rows, keys] that are already written out."""
+    peak = logits.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
+    weights = (logits - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    safe_total = total.clamp(min=1)
+    return weights @ values / safe_total, torch.where(total == 0, -math.inf, peak + safe_total.log())[..., 0]
+
+
 def merge(*parts: Partial) -> Partial:
     """Attention over the union of disjoint sets of keys, from attention over each."""
     lses = torch.stack([lse for _, lse in parts])

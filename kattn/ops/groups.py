@@ -16,6 +16,12 @@ def group_sums(x: Tensor, labels: Tensor, count: int) -> Tensor:
     return sums.unflatten(0, (len(x), count))
 
 
+def group_means(x: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """[N, count, D], zero for an empty group, and the sizes [N, count, 1]."""
+    sizes = group_sums(torch.ones_like(x[..., :1]), labels, count)
+    return group_sums(x, labels, count) / sizes.clamp(min=1), sizes
+
+
 def group_rows(table: Tensor, labels: Tensor) -> Tensor:
     """[N, L, ...]: for each of `labels` [N, L], its row of `table` [N, count, ...]."""
     slots = labels + table.shape[1] * torch.arange(len(table), device=table.device)[:, None]

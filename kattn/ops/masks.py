@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from kattn.ops import ranks
 from kattn.ops.runtime import can_branch, wide
 
 # Rows with a smaller norm vanish exactly under a weight of zero, forward and backward.
@@ -58,12 +59,32 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     return x
 
 
-def masked_mean(x: Tensor, mask: Tensor | None) -> Tensor:
+def true_mask(mask: Tensor | None, x: Tensor) -> Tensor:
+    """`mask`, or for None a full one for the tokens of `x`."""
+    return torch.ones(x.shape[0], x.shape[2], dtype=torch.bool, device=x.device) if mask is None else mask
+
+
+def masked_mean(x: Tensor, mask: Tensor | None, group: ranks.Group = None) -> Tensor:
     """[B, H, 1, D]: the mean over real tokens of a scrubbed `x`, in fp32 or wider; zero if there are none."""
-    if mask is None:
+    if mask is None and group is None:
         return x.mean(2, keepdim=True, dtype=wide(x.dtype))
-    real = mask[:, None, :, None]
-    return (x * real.to(x.dtype)).sum(2, keepdim=True, dtype=wide(x.dtype)) / real.sum(2, keepdim=True).clamp(min=1)
+    real = true_mask(mask, x)[:, None, :, None]
+    sums = (x * real.to(x.dtype)).sum(2, keepdim=True, dtype=wide(x.dtype))
+    return ranks.total(sums, group) / ranks.total(real.sum(2, keepdim=True), group).clamp(min=1)
+
+
+def running_count(mask: Tensor, group: ranks.Group = None) -> tuple[Tensor, Tensor]:
+    """The real tokens up to and including each position [B, L], and in all [B, 1]."""
+    places, own = mask.cumsum(1), mask.sum(1, keepdim=True)
+    if group is None:
+        return places, own
+    earlier, every = ranks.counts(own, group)
+    return places + earlier, every
+
+
+def select_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The tokens of `x` [B, H, L, D] that are in `mask` [L]."""
+    return x if mask is None else x.index_select(2, mask.nonzero()[:, 0])
 
 
 def real_first(mask: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kattn.ops.fused import onednn_linear
-from kattn.ops.runtime import LOG2E, spans
+from kattn.ops.runtime import LOG2E, needs_grad, spans
 
 _CPU = torch.cpu.get_capabilities()
 FASTER = bool(
@@ -23,11 +23,12 @@ def applies(x: Tensor) -> bool:
     return FASTER and x.device.type == "cpu" and x.dtype == torch.float32
 
 
-def inner_products(rows: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
-    """rows columnsᵀ + offsets for [N, m, D], [N, n, D] and [N, n], without gradients."""
-    if applies(rows) and len(rows) == 1 and rows.shape[1] * columns.shape[1] >= 2**16:
-        return onednn_linear(rows[0], columns[0], offsets[0])[None]
-    return (rows @ columns.mT).add_(offsets[:, None])
+def linear(rows: Tensor, columns: Tensor, offsets: Tensor | None = None) -> Tensor:
+    """rows columnsᵀ + offsets for [N, m, D], [N, n, D] and [N, n]."""
+    large = applies(rows) and len(rows) == 1 and rows.shape[1] * columns.shape[1] >= 2**16
+    if large and not needs_grad(rows, columns):
+        return onednn_linear(rows[0], columns[0], None if offsets is None else offsets[0])[None]
+    return rows @ columns.mT if offsets is None else (rows @ columns.mT).add_(offsets[:, None])
 
 
 def speedup(key: Tensor) -> float:

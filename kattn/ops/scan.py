@@ -27,7 +27,7 @@ def scan(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    projections: Tensor,
+    projections: Tensor | None,
     bias: Tensor | None,
     past: Partial | None,
     *,
@@ -37,8 +37,11 @@ def scan(
     """Causal FAVOR+ for Lq == Lk, and the log of each query's total weight. Memory is linear, backward too.
 
     `past` summarises earlier keys: for each feature, the mean value [B, Hkv, F, Dv] and log weight [B, Hkv, F].
+    Without `projections`, the query and the key are themselves the logarithms of their features.
     """
     dtype = wide(query.dtype)
+    if projections is None:
+        projections, backend = key.new_empty(key.shape[3], 0), "torch"
     if past is None:
         shape = (*key.shape[:2], projections.shape[0])
         past = value.new_zeros(*shape, value.shape[-1], dtype=dtype), key.new_full(shape, -math.inf, dtype=dtype)
@@ -69,7 +72,7 @@ class _Heads:
         self.projections = projections * (math.sqrt(scale) * LOG2E)
         self.past = F.pad(summary[block].flatten(0, 1), (0, 1), value=1.0)
         self.past_level = weight[block].flatten(0, 1)[:, None] * LOG2E
-        self.size = _chunk_size(key.device)
+        self.size, self.is_explicit = _chunk_size(key.device), projections.shape[1] == 0
 
     def take(self, x: Tensor, tokens: slice) -> Tensor:
         """[b, h, (G,) L, D] to [n, (G ·) C, D]."""
@@ -81,10 +84,14 @@ class _Heads:
 
     def key_logs(self, tokens: slice) -> Tensor:
         key = self.take(self.key, tokens)
+        if self.is_explicit:
+            return (key + self.bias[..., tokens].flatten(0, 1)[..., None]).mul_(LOG2E)
         offset = torch.add(self.bias[..., tokens].flatten(0, 1), torch.linalg.vecdot(key, key), alpha=-self.scale / 2)
         return (key @ self.projections.T).add_(offset[..., None], alpha=LOG2E)
 
     def query_logs(self, tokens: slice, level: Tensor) -> Tensor:
+        if self.is_explicit:
+            return torch.add(level, self.take(self.query, tokens), alpha=LOG2E)
         return (self.take(self.query, tokens) @ self.projections.T).add_(level)
 
     def values(self, tokens: slice) -> Tensor:
@@ -226,6 +233,8 @@ def _block_backward(
         return queries, torch.cat([grad, heads.take(grad_lse, tokens) - baseline], -1)
 
     def through_projections(grad_logs: Tensor, x: Tensor, tokens: slice) -> Tensor:
+        if heads.is_explicit:
+            return grad_logs
         if grad_projections is not None:
             rows = heads.take(x, tokens).flatten(0, 1)
             grad_projections.addmm_(grad_logs.flatten(0, 1).T, rows, alpha=math.sqrt(heads.scale))
@@ -251,7 +260,8 @@ def _block_backward(
         heads.put(grad_value, tokens, grad_values)
         grad_logs = (values @ later.mT).baddbmm_(_causal(grad @ values.mT).mT, queries).mul_(keys)
         grad_keys = through_projections(grad_logs, heads.key, tokens)
-        grad_keys.addcmul_(heads.take(heads.key, tokens), grad_logs.sum(-1, keepdim=True), value=-heads.scale)
+        if not heads.is_explicit:
+            grad_keys.addcmul_(heads.take(heads.key, tokens), grad_logs.sum(-1, keepdim=True), value=-heads.scale)
         heads.put(grad_key, tokens, grad_keys)
         later.baddbmm_(queries.mT, grad)
     return later.mul_((heads.past_level - later_level).exp2_().mT)

@@ -34,6 +34,7 @@ class ModelSettings:
     conv_kernel: int = number(0, 0)
     redraw_every: int = number(0, 0)
     matching_init: bool = False
+    query_bias: float = number(0.0, 0)
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ def build_model(config: Config, data: Data) -> KattnModel:
             conv_kernel=settings.conv_kernel,
             redraw_every=settings.redraw_every,
             matching_init=settings.matching_init,
+            query_bias=settings.query_bias,
             method=method_table(config.method),
             id2label=dict(enumerate(data.labels)) or None,
             label2id={label: n for n, label in enumerate(data.labels)} or None,

@@ -14,15 +14,43 @@ from kattn.measuring.resources import peak_bytes
 from tests.methods.references import reference
 from tests.support import REFINED, assert_near, clustered, error, gaussian, with_gradients
 
-METHODS = [
+WITH_FORMULA = [
     kattn.Exact(),
     kattn.Performer(features=32),
     kattn.Nystrom(landmarks=16),
+    kattn.Performer(features=32, window=24),
+    kattn.Performer(features=8, window=9, map="learned"),
+    kattn.Performer(features=0, window=24),
+    kattn.Performer(features=32, map="hyperbolic", projection="sobol"),
+    kattn.Performer(features=32, map="relu", projection="fastfood"),
+    kattn.Performer(map="elu"),
+]
+METHODS = [
+    *WITH_FORMULA,
     REFINED,
     dataclasses.replace(REFINED, budget=40),
+    kattn.Performer(features=32, balance=True, projection="gaussian"),
+    kattn.Performer(features=32, map="optimal"),
+    kattn.Performer(features=16, map="sampled"),
+    kattn.Nystrom(16, solve="ridge"),
+    kattn.Nystrom(16, choice="kmeans", solve="ridge"),
+    kattn.Nystrom(16, choice="uniform"),
+    kattn.Nystrom(16, choice="farthest", solve="truncated"),
+    *(kattn.Nystrom(16, choice=choice, solve="ridge") for choice in ("leverage", "cholesky", "rpcholesky", "learned")),
 ]
 CASES = [(method, causal) for method in METHODS for causal in (False, True) if not method.refusal(is_causal=causal)]
-CLASSIC = [case for case in CASES if not isinstance(case[0], kattn.Refined)]
+CLASSIC = [case for case in CASES if case[0] in WITH_FORMULA]
+
+
+def is_lean(method):
+    """Whether it stores no matrix of tokens by features, nor a second copy of its inputs."""
+    return method in WITH_FORMULA[:3] or getattr(method, "map", None) == "hyperbolic"
+
+
+def is_discrete(method):
+    """Whether it makes choices from the data, row by row."""
+    chooses = getattr(method, "choice", "segments") != "segments" or getattr(method, "map", None) == "sampled"
+    return chooses or isinstance(method, kattn.Refined)
 
 
 def over(cases):
@@ -267,7 +295,7 @@ def test_memory_is_linear_forward_and_backward(method, causal, padded, device):
     assert peak(4 * short) < 5 * peak(short)
 
 
-@every_case
+@over([case for case in CASES if is_lean(case[0]) or isinstance(case[0], kattn.Refined)])
 def test_little_is_saved_for_backward(method, causal, device):
     tensors, saved = [x.requires_grad_() for x in clustered(512, dim=64, device=device)], {}
 
@@ -305,7 +333,7 @@ def test_recomputation_gives_the_same_gradients(method, causal, device):
 def test_grouped_heads_other_widths_and_strides(method, causal, device):
     tensors = clustered(heads=4, kv_heads=2, value_dim=8, device=device)
     expected = bind(method, causal)(*tensors)
-    if getattr(method, "budget", None) is None:  # a budget promises no accuracy
+    if method in (*WITH_FORMULA, REFINED):
         assert_near(expected, reference(*tensors, method, causal), 0.1 if isinstance(method, kattn.Refined) else 5e-5)
     for a, b in [(1, 2), (2, 3), (0, 3)]:
         assert_near(bind(method, causal)(*(x.transpose(a, b).contiguous().transpose(a, b) for x in tensors)), expected)
@@ -336,7 +364,7 @@ def test_compiles(method, causal, padded, device):
     torch.compiler.reset()
     tensors = clustered(device=device)
     run = bind(method, causal, key_mask=padding("left", device, 150, 50).expand(2, -1) if padded else None)
-    compiled = torch.compile(lambda *x: run(*x), backend="aot_eager", fullgraph=not isinstance(method, kattn.Refined))
+    compiled = torch.compile(lambda *x: run(*x), backend="aot_eager", fullgraph=not is_discrete(method))
     for ours, theirs in zip(with_gradients(compiled, tensors), with_gradients(run, tensors)):
         assert_near(ours, theirs, 1e-4)
 
@@ -349,7 +377,12 @@ def test_a_dense_bias_is_an_error_that_names_the_way_out(method, causal):
         bind(method, causal, key_mask=torch.ones(2, 1, 200, 200))(*gaussian())
 
 
-@over([(m, c) for m, c in CASES if not isinstance(m, kattn.Exact) and getattr(m, "budget", None) is None])
+def converges(method):
+    fixed = getattr(method, "map", None) in ("relu", "elu") or method.learns or getattr(method, "budget", None)
+    return method.size and getattr(method, method.size) and not fixed
+
+
+@over([case for case in CASES if converges(case[0])])
 def test_error_falls_as_the_method_grows(method, causal, device):
     query, key, value = clustered(512, topics=40, noise=0.3, device=device)
     if isinstance(method, kattn.Nystrom):  # its landmarks need neighbours to be alike

@@ -2,23 +2,24 @@ import pytest
 import torch
 
 import kattn
-from kattn.kernels.projections import orthogonal_gaussian
+from kattn.kernels.projections import PROJECTIONS, draw_projections
 from tests.methods.references import reference
 from tests.support import assert_near, gaussian, with_gradients
 
 METHOD = kattn.Performer(features=32)
 
 
-def test_the_kernel_estimate_is_unbiased():
+@pytest.mark.parametrize("kind", PROJECTIONS)
+def test_the_kernel_estimate_is_unbiased(kind):
     pairs = torch.eye(8)[:, None] * torch.tensor([0.4, -0.4])[:, None]  # along each axis, where QR's signs show
-    draws = torch.stack([orthogonal_gaussian(16, 8, seed) for seed in range(1000)])
+    draws = torch.stack([draw_projections(kind, 16, 8, seed) for seed in range(1000)])
     x = pairs.flatten(0, 1)
     estimates = (2 * draws @ x.T - x.square().sum(1)).exp().mean((0, 1))
     assert (estimates / x.square().sum(1).exp() - 1).abs().max() < 0.03
 
 
 def test_blocks_of_projections_are_orthogonal():
-    block = orthogonal_gaussian(20, 8, seed=0)[8:16]
+    block = draw_projections("orthogonal", 20, 8, seed=0)[8:16]
     gram = block @ block.T
     assert_near(gram, gram.diagonal().diag(), 1e-6)
 
