@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from kattn.hf.conversion import layer_status as layer_status
     from kattn.hf.conversion import restore as restore
     from kattn.hf.loading import from_pretrained as from_pretrained
+    from kattn.kernels.maps import NystromFeatures as NystromFeatures
+    from kattn.kernels.maps import RandomFourierFeatures as RandomFourierFeatures
     from kattn.measuring.calibration import calibrate as calibrate
     from kattn.measuring.measurement import measure as measure
     from kattn.measuring.measurement import measure_tensors as measure_tensors
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from kattn.methods.spelling import parse_method as parse_method
     from kattn.methods.state import CausalState as CausalState
     from kattn.nn.attention import Attention as Attention
+    from kattn.train.distillation import distill as distill
 
 _EXPORTS = {
     "kattn.methods.base": ["Method", "Usage"],
@@ -38,6 +41,8 @@ _EXPORTS = {
     "kattn.measuring.calibration": ["calibrate"],
     "kattn.measuring.measurement": ["measure", "measure_tensors"],
     "kattn.measuring.report": ["Report"],
+    "kattn.train.distillation": ["distill"],
+    "kattn.kernels.maps": ["NystromFeatures", "RandomFourierFeatures"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from kattn.cli import convert, measure, train
+from kattn.cli import convert, distill, measure, train
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="kattn", description="Approximate softmax attention, and measure what that costs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (measure, convert, train):
+    for command in (measure, convert, train, distill):
         command.add_parser(commands)
     arguments, extra = parser.parse_known_args(argv)
     if hasattr(arguments, "overrides"):  # argparse cannot take positionals on both sides of an option

@@ -1,6 +1,8 @@
 """Texts, images and sounds, from files or data sets."""
 
+import glob
 import pydoc_data.topics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,12 @@ def _existing(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"no such file: {path}")
     return path
+
+
+def matching_files(patterns: Iterable[str]) -> list[Path]:
+    """Each path or glob's files, once. One that matches nothing stays, for its reader to report."""
+    found = (sorted(glob.glob(p, recursive=True)) or [p] if not Path(p).exists() else [p] for p in patterns)
+    return list(dict.fromkeys(Path(path) for matches in found for path in matches))
 
 
 def read_text(path: Path, most: int = -1) -> str:

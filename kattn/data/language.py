@@ -1,13 +1,11 @@
 """Byte-level language modelling."""
 
-import glob
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from kattn.data.examples import SPLITS, Data, Examples, Task
-from kattn.data.files import read_text
+from kattn.data.files import matching_files, read_text
 from kattn.data.settings import number
 from kattn.data.tokens import BYTE_VOCABULARY, byte_ids, byte_tokenizer
 
@@ -23,9 +21,8 @@ class Language(Task):
 
     def load(self) -> Data:
         splits = {name: Examples([], []) for name in SPLITS}
-        paths = (sorted(glob.glob(p, recursive=True)) or [p] if not Path(p).exists() else [p] for p in self.files)
-        for path in dict.fromkeys(path for matches in paths for path in matches):
-            ids = byte_ids(read_text(Path(path)).encode())
+        for path in matching_files(self.files):
+            ids = byte_ids(read_text(path).encode())
             for split, part in zip(splits.values(), np.split(ids, [len(ids) * 18 // 20, len(ids) * 19 // 20])):
                 windows = [part[start : start + self.length + 1] for start in range(0, len(part) - 1, self.length)]
                 split.rows += [window[:-1] for window in windows]

@@ -13,11 +13,14 @@ from kattn.hf.layers import OBSTACLES, Layer
 from kattn.hf.masks import Mask, describe_mask
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
+from kattn.methods.state import CausalState
+from kattn.models.cache import adopt, find_cache, held_state
 from kattn.nn.mechanism import Mechanism
 from kattn.ops.window import window_attention
 
 IMPLEMENTATION = "kattn"
 _POSITIONS = "kattn_position_ids"
+_CACHE = "kattn_cache"
 SHORT = 512  # up to this many queries, exact attention goes to the model's own function with its dense mask
 _LONGEST_DENSE = 16_384  # beyond this a dense mask takes gigabytes, too much for a baseline's sake
 
@@ -37,7 +40,7 @@ class Adapter(Mechanism):
         return str(self.method) if self.reason is None else f"{self.method}: {self.reason}"
 
     def run(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         def stock() -> tuple[Tensor, Tensor | None]:
             dense = mask.dense(self.stock) if isinstance(mask, Mask) else mask
@@ -48,6 +51,9 @@ class Adapter(Mechanism):
             mask.separate_documents(
                 arguments.get(_POSITIONS, arguments.get("position_ids")), arguments.get("cu_seq_lens_q")
             )
+        cache = arguments.pop(_CACHE, None)
+        if cache is not None and (state := held_state(cache, module.layer_idx)) is not None:
+            return _finish(self._continue(state, query, key, value, mask, arguments))
         if obstacle := _obstacle(mask, key.shape[2], arguments):
             self._note(obstacle)
             timing_stock = self.observer is not None and query.shape[2] <= _LONGEST_DENSE
@@ -72,6 +78,10 @@ class Adapter(Mechanism):
         if refusal := self.method.refusal(is_causal=options["is_causal"]):
             self._note(refusal)
             return stock()
+        if cache is not None and options["is_causal"] and options["segment_ids"] is None and k is key:
+            options["state"] = adopt(cache, module.layer_idx, key)
+            if options["state"] is not None:
+                return _finish(self.compute(query, key, value, **options))
         is_exact = isinstance(self.method, Exact)
         if is_exact or self.method.runs_exact(query, k, is_causal=options["is_causal"]):
             if query.shape[2] <= SHORT or arguments.get("dropout") or arguments.get("output_attentions"):
@@ -79,6 +89,19 @@ class Adapter(Mechanism):
             if is_exact:  # as in the stock model, padded positions get an output
                 options["query_mask"] = None
         return _finish(self.compute(query, k, v, **options))
+
+    def _continue(
+        self, state: CausalState, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
+    ) -> Tensor:
+        """Only the new keys are given, while the mask covers all."""
+        length = state.length + key.shape[2]
+        obstacle = _obstacle(mask, length, arguments)
+        if obstacle or (mask is not None and mask.pattern.segment_ids is not None):
+            raise ValueError(f"a Performer cannot go on from its state, as {obstacle or 'documents are packed'}")
+        padding = None if mask is None else mask.key_mask(length)
+        real = None if padding is None else padding[:, state.length :]
+        options: dict[str, Any] = {"key_mask": real, "query_mask": real, "scale": arguments.get("scaling")}
+        return self.compute(query, key, value, is_causal=True, state=state, **options)
 
     def _options(
         self, module: nn.Module, query: Tensor, key: Tensor, mask: Mask | None, arguments: dict[str, Any]
@@ -164,6 +187,14 @@ def _finish(out: Tensor) -> tuple[Tensor, None]:
 def pass_positions(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """A forward pre-hook that lets the attention function see `position_ids`, and with them packed documents."""
     return None if kwargs.get("position_ids") is None else (args, {**kwargs, _POSITIONS: kwargs["position_ids"]})
+
+
+def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook that lets the attention function see the cache. Training has no use for a state."""
+    cache = find_cache([*args, *kwargs.values()])
+    if cache is None or (module.training and held_state(cache, module.layer_idx) is None):
+        return None
+    return args, {**kwargs, _CACHE: cache}
 
 
 def _attention(

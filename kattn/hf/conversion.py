@@ -9,16 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig
 
-from kattn.hf.adapter import IMPLEMENTATION, Adapter, pass_positions
-from kattn.hf.layers import OBSTACLES, Layer, find_layers, hides_positions
+from kattn.hf.adapter import IMPLEMENTATION, Adapter, pass_cache, pass_positions
+from kattn.hf.layers import OBSTACLES, Layer, can_keep_state, find_layers, hides_positions
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
+from kattn.methods.performer import Performer
 from kattn.methods.refined import Refined
 from kattn.methods.spelling import MethodLike, method_table, parse_method
 from kattn.nn.attention import Attention
 from kattn.nn.mechanism import Mechanism
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks the options added since, whose defaults are what it meant
 # Saved as the model's attn_implementation. Nothing is registered under it, so every other loader stops and quotes it.
 MARKER = "converted by kattn, so load it with kattn.from_pretrained"
 
@@ -149,6 +150,11 @@ def install(model: nn.Module, plan: list[LayerStatus]) -> None:
     }
     encoders = filter(hides_positions, model.modules())
     vars(model)["_kattn_hooks"] = [m.register_forward_pre_hook(pass_positions, with_kwargs=True) for m in encoders]
+    vars(model)["_kattn_hooks"] += [
+        layer.module.register_forward_pre_hook(pass_cache, with_kwargs=True)
+        for layer, status in zip(layers, plan)
+        if isinstance(status.method, Performer) and can_keep_state(layer)
+    ]
     configs = _configs(model)
     vars(model)["_kattn_configs"] = [(config, config._attn_implementation) for config in configs]
     for config in configs:

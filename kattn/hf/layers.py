@@ -66,6 +66,14 @@ def hides_positions(module: nn.Module) -> bool:
     return {"create_bidirectional_mask", "position_ids", "kwargs"} <= _words(module)
 
 
+def can_keep_state(layer: Layer) -> bool:
+    """Whether a layer passes extra arguments on to its attention function, and no other layer reads its cache."""
+    module = layer.module
+    has_own_cache = isinstance(getattr(module, "layer_idx", None), int) and not isinstance(module, Attention)
+    shares = has_own_cache and bool(getattr(module.config, "num_kv_shared_layers", None))
+    return layer.is_causal and has_own_cache and not shares and "kwargs" in _words(module)
+
+
 def _words(module: nn.Module) -> set[Any]:
     """The names in a module's forward. Capability flags are unreliable, and a model may need inputs we cannot guess."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)

@@ -71,11 +71,10 @@ class Mask:
 
     def key_mask(self, keys: int) -> Tensor | None:
         padding, start = self.arguments.get("attention_mask"), self.arguments.get("kv_offset", 0)
-        return (
-            None
-            if padding is None
-            else F.pad(padding, (0, max(start + keys - padding.shape[1], 0)))[:, start : start + keys]
-        )
+        if padding is None:
+            return None
+        missing = start + keys - padding.shape[1]
+        return (F.pad(padding, (0, missing)) if missing > 0 else padding)[:, start : start + keys]
 
     def first_query(self) -> int | Tensor:
         """The index, among the keys, of the first query."""

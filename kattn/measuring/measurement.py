@@ -1,6 +1,5 @@
 """`kattn.measure`, for a model or for the user's own tensors."""
 
-import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +15,7 @@ from kattn.measuring.copies import as_batch, exact_twin, observed_twin, twin
 from kattn.measuring.recall import RecallProbe
 from kattn.measuring.report import Report
 from kattn.measuring.resources import clock, hardware, timed
-from kattn.measuring.samples import load_tokenizer
+from kattn.measuring.samples import saved_tokenizer
 from kattn.measuring.tasks import Task, choose_task
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
@@ -67,7 +66,7 @@ def measure(
     swept = _swept(chosen) if sweep else chosen
     stock = exact_twin(model)
     if tokenizer is None and "input_ids" in batch and (recall or type(model).__name__.endswith("ForMaskedLM")):
-        tokenizer = _saved_tokenizer(model)
+        tokenizer = saved_tokenizer(model)
     task = choose_task(stock, batch, getattr(tokenizer, "mask_token_id", None))
     probe = _recall_probe(task, tokenizer, recall)
 
@@ -171,13 +170,6 @@ def _swept(methods: dict[str, Method]) -> dict[str, Method]:
         for size in _SWEEPS.get(method.size, ())
     ]
     return methods | {str(method): method for method in others}
-
-
-def _saved_tokenizer(model: Any) -> Any:
-    with contextlib.suppress(OSError, ValueError):
-        if getattr(model, "name_or_path", ""):
-            return load_tokenizer(model.name_or_path)
-    return None
 
 
 def _recall_probe(task: Task, tokenizer: Any, count: int) -> RecallProbe | None:

@@ -1,5 +1,6 @@
 """Loading a model by name, and turning a text, an image or a sound into its inputs."""
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -39,6 +40,14 @@ def load_tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{name} has no tokenizer")
     return tokenizer
+
+
+def saved_tokenizer(model: Any) -> Any:
+    """The tokenizer beside a model's weights, or None."""
+    with contextlib.suppress(OSError, ValueError):
+        if getattr(model, "name_or_path", ""):
+            return load_tokenizer(model.name_or_path)
+    return None
 
 
 def input_kind(config: Any) -> str:

@@ -82,6 +82,7 @@ def causal(call: Call, features: FeatureMap | None, window: int) -> Tensor:
     if call.state is not None:
         seen = true_mask(call.key_mask, call.key).sum(1, keepdim=True)
         state.tokens = seen if state.tokens is None else state.tokens + seen
+        state.length += call.key.shape[2]
         call = _after_held(call, state)
     if call.query.shape[2] == 1 and call.group is None:
         _advance(state, call, features, window)

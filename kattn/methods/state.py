@@ -23,6 +23,7 @@ class CausalState:
     values: Tensor | None = None
     mask: Tensor | None = None
     tokens: Tensor | None = None  # [B, 1]: how many real ones it has seen
+    length: int = 0  # how many positions, padding included
     tail: Tensor | None = None  # the latest values, for a layer's convolution
 
     @property

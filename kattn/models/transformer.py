@@ -10,15 +10,20 @@ from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrain
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput, TokenClassifierOutput
 
+from kattn.methods.performer import Performer
 from kattn.methods.spelling import method_table, parse_method
+from kattn.methods.state import CausalState
+from kattn.models.cache import StateLayer, find_cache, held_state
 from kattn.nn.attention import Attention
 from kattn.nn.dropout import Dropout
 from kattn.nn.mechanism import Redrawn
-from kattn.nn.positions import token_positions
+from kattn.nn.positions import token_positions, tokens_before
+from kattn.ops.masks import masked_mean
+from kattn.ops.ranks import Group
 from kattn.ops.runtime import can_branch
 
 POSITIONS = ("learned", "rope", "none")
-FORMAT = 1
+FORMAT = 2  # 1 lacks the options added since, whose defaults are what it meant
 _SLAB = 2**20
 
 
@@ -71,8 +76,9 @@ class Block(GradientCheckpointingLayer):
         )
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), key_mask=mask, is_causal=self.is_causal)[0])
+    def forward(self, x: Tensor, mask: Tensor | None, state: CausalState | None = None, group: Group = None) -> Tensor:
+        options: dict[str, Any] = {"key_mask": mask, "is_causal": self.is_causal, "state": state, "group": group}
+        x = x + self.dropout(self.attention(self.attention_norm(x), **options)[0])
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -84,6 +90,7 @@ class KattnModel(PreTrainedModel):
     _no_split_modules = ["Block"]  # noqa: RUF012
     _input_embed_layer = "embeddings"
     is_causal = False
+    group: Group = None  # a process group whose ranks are each given a stretch of the same rows
 
     def __init__(self, config: KattnConfig) -> None:
         super().__init__(config)
@@ -106,16 +113,22 @@ class KattnModel(PreTrainedModel):
         if isinstance(module, nn.Embedding):  # the other modules keep their own initialisation
             nn.init.normal_(module.weight, std=0.02)
 
-    def encode(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    def encode(
+        self, input_ids: Tensor, attention_mask: Tensor | None, states: list[CausalState] | None = None
+    ) -> Tensor:
         mask, x = None if attention_mask is None else attention_mask.bool(), self.embeddings(input_ids)
         if self.position_embeddings is not None:
-            length, limit = input_ids.shape[1], self.config.max_position_embeddings
-            if length > limit:
+            before = tokens_before(x[:, None], mask, states[0] if states else None, self.group)
+            positions = token_positions(input_ids.shape[1], mask, None, input_ids.device) + before
+            length = (
+                input_ids.shape[1] if isinstance(before, int) or not positions.numel() else int(positions.max()) + 1
+            )
+            if length > (limit := self.config.max_position_embeddings):
                 raise ValueError(f"a length of {length} is beyond the model's {limit} positions")
-            x = x + self.position_embeddings(token_positions(length, mask, None, input_ids.device))
+            x = x + self.position_embeddings(positions)
         x = self.dropout(x)
-        for layer in self.layers:
-            x = layer(x, mask)
+        for layer, state in zip(self.layers, states or itertools.repeat(None)):
+            x = layer(x, mask, state, self.group)
         return self.norm(x)
 
     def pool(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -126,15 +139,14 @@ class KattnModel(PreTrainedModel):
             masks: Any = itertools.repeat(None) if attention_mask is None else attention_mask.split(rows)
             return torch.cat([self.pool(ids, mask) for ids, mask in zip(input_ids.split(rows), masks)])
         x = self.encode(input_ids, attention_mask)
-        if attention_mask is None:
-            return x.mean(1)
-        weights = attention_mask / attention_mask.sum(1, keepdim=True).clamp(min=1)
-        return (x * weights[..., None].to(x.dtype)).sum(1)
+        mask = None if attention_mask is None else attention_mask.bool()
+        return masked_mean(x[:, None], mask, self.group)[:, 0, 0].to(x.dtype)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """Records the methods that the layers have now, which `kattn.convert` may have changed."""
         mechanisms: list[Any] = [layer.mechanism for layer in self.modules() if isinstance(layer, Attention)]
         self.config.method = [method_table(mechanism.method) for mechanism in mechanisms]
+        self.config.format = FORMAT
         self.config.redraw_every = mechanisms[0].every if isinstance(mechanisms[0], Redrawn) else 0
         super().save_pretrained(*args, **kwargs)
 
@@ -186,7 +198,7 @@ class KattnForTokenClassification(KattnModel):
 
 
 class KattnForCausalLM(KattnModel, GenerationMixin):
-    """It keeps no cache: each generated token takes a full pass."""
+    """With a Performer in every layer it generates from a fixed-size state. Otherwise each token takes a full pass."""
 
     is_causal = True
 
@@ -202,17 +214,30 @@ class KattnForCausalLM(KattnModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         return_dict: bool = True,
+        state_cache: Any = None,
     ) -> Any:
-        logits = self.head(self.encode(input_ids, attention_mask))
-        out = CausalLMOutputWithPast(
-            loss=None if labels is None else _loss(logits[:, :-1], labels[:, 1:]), logits=logits
-        )
+        """`state_cache` is the cache that `generate` keeps the layers' states in."""
+        states = None if state_cache is None else [layer.state for layer in state_cache.layers]
+        logits = self.head(self.encode(input_ids, attention_mask, states))
+        for layer in () if state_cache is None else state_cache.layers:
+            layer.length = layer.state.length
+        loss = None if labels is None else _loss(logits[:, :-1], labels[:, 1:])
+        out = CausalLMOutputWithPast(loss, logits, state_cache)
         return out if return_dict else out.to_tuple()
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> dict[str, Any]:
-        return {"input_ids": input_ids, "attention_mask": attention_mask}
+        cache = find_cache(options.values())
+        methods = [layer.mechanism.method for layer in self.modules() if isinstance(layer, Attention)]
+        if cache is None or not all(isinstance(method, Performer) for method in methods):
+            return {"input_ids": input_ids, "attention_mask": attention_mask}
+        if held_state(cache, 0) is None:
+            cache.layers = [StateLayer(CausalState(), 0) for _ in methods]
+        seen = cache.get_seq_length()
+        new = input_ids.shape[1] - seen if attention_mask is None else attention_mask.shape[1] - seen
+        mask = None if attention_mask is None else attention_mask[:, seen:]
+        return {"input_ids": input_ids[:, -new:], "attention_mask": mask, "state_cache": cache}
 
 
 HEADS: dict[str, type[KattnModel]] = {

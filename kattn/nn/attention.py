@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from kattn.methods.exact import Exact
 from kattn.methods.spelling import MethodLike, parse_method
+from kattn.methods.state import CausalState
 from kattn.nn.mechanism import Mechanism, Redrawn
-from kattn.nn.positions import convolve, rotate, token_positions
+from kattn.nn.positions import convolve, convolve_stretch, rotate, token_positions, tokens_before
 from kattn.ops.masks import checked_mask
+from kattn.ops.ranks import Group
 
 
 class Attention(nn.Module):
@@ -121,12 +123,15 @@ class Attention(nn.Module):
         *,
         key_mask: Tensor | None = None,
         segment_ids: Tensor | None = None,
+        state: CausalState | None = None,
+        group: Group = None,
     ) -> tuple[Tensor, None]:
         """The output and, where `nn.MultiheadAttention` has the weights, None.
 
         Padding is `key_mask` (true for a real token) or `key_padding_mask` (true or -inf for padding). An `attn_mask`
         must be the causal one unless the method is Exact. A call whose `key` is not `query` itself is
-        cross-attention, and there no query affects another's output.
+        cross-attention, and there no query affects another's output. With a `state`, or a process `group`, the input
+        is the latest stretch of a sequence, or this rank's; see `kattn.attention`.
         """
         key = query if key is None else key
         value = key if value is None else value
@@ -152,7 +157,11 @@ class Attention(nn.Module):
         if key_mask is not None:  # or a NaN in the padding would reach the weights' gradients
             key = torch.where(key_mask[..., None], key, 0)
             value = value if shared else torch.where(key_mask[..., None], value, 0)
-        options = {"key_mask": key_mask, "segment_ids": segment_ids, "is_causal": is_causal}
+        options: dict[str, Any] = {"key_mask": key_mask, "segment_ids": segment_ids, "is_causal": is_causal}
+        if state is not None or group is not None:
+            if not is_self:
+                raise ValueError("a state or a group needs self-attention")
+            options |= {"state": state, "group": group}
         if attn_mask is not None:
             options |= self._dense_options(attn_mask, len(query))
         out = self._attend(key if is_self else query, key, key if shared else value, options)
@@ -161,8 +170,9 @@ class Attention(nn.Module):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         is_self, mask, segment_ids = query is key, options["key_mask"], options["segment_ids"]
         q, k, v = (rearrange(x, "b l (h d) -> b h l d", d=self.head_dim) for x in self._project(query, key, value))
+        state, group = options.get("state"), options.get("group")
         if self.rope_base is not None:
-            positions = token_positions(k.shape[2], mask, segment_ids, k.device)
+            positions = token_positions(k.shape[2], mask, segment_ids, k.device) + tokens_before(k, mask, state, group)
             k = rotate(k, positions, self.rope_base)
             if is_self or options["is_causal"]:
                 q = rotate(q, positions[:, k.shape[2] - q.shape[2] :], self.rope_base)
@@ -177,7 +187,10 @@ class Attention(nn.Module):
             if not is_self or "attn_mask" in options:
                 raise ValueError("conv_kernel needs self-attention and no attn_mask other than the causal one")
             v = v if v.shape[1] == q.shape[1] else v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-            out = out + convolve(v, self.conv_weight, mask, segment_ids, options["is_causal"])
+            if state is None and group is None:
+                out = out + convolve(v, self.conv_weight, mask, segment_ids, options["is_causal"])
+            else:
+                out = out + convolve_stretch(v, self.conv_weight, mask, options["is_causal"], state, group)
         return self.out_proj(rearrange(out, "b h l d -> b l (h d)"))
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:

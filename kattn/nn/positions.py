@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kattn.ops.masks import take_tokens
+from kattn.methods.state import CausalState
+from kattn.ops import ranks
+from kattn.ops.masks import real_first, take_tokens, true_mask
 from kattn.ops.runtime import can_branch, wide
 
 
@@ -28,6 +30,17 @@ def token_positions(length: int, mask: Tensor | None, segment_ids: Tensor | None
         return positions if mask is None else mask.cumsum(1) - mask.long()
     order, starts = _document_order(mask, segment_ids)
     return torch.empty_like(order).scatter(1, order, positions - (positions * starts).cummax(1).values)
+
+
+def tokens_before(x: Tensor, mask: Tensor | None, state: CausalState | None, group: ranks.Group) -> Tensor | int:
+    """[B, 1]: the real tokens that precede `x` [B, H, L, D], in earlier calls or on earlier ranks."""
+    if group is not None:
+        return ranks.counts(true_mask(mask, x).sum(1, keepdim=True), group)[0]
+    if state is None or state.tokens is None:
+        return 0
+    if len(state.tokens) != len(x):
+        raise ValueError(f"state has {len(state.tokens)} rows, but this call has {len(x)}")
+    return state.tokens
 
 
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
@@ -52,6 +65,37 @@ def convolve(value: Tensor, taps: Tensor, mask: Tensor | None, segment_ids: Tens
     spread = value.new_zeros(batch, length + (taps.shape[1] if segment_ids is None else int(gaps.max())), heads, dim)
     spread = spread.index_put((torch.arange(batch, device=value.device)[:, None], slots), value.transpose(1, 2))
     return take_tokens(_convolve_dense(spread.transpose(1, 2), taps, is_causal), slots)
+
+
+def convolve_stretch(
+    value: Tensor, taps: Tensor, mask: Tensor | None, is_causal: bool, state: CausalState | None, group: ranks.Group
+) -> Tensor:
+    """`convolve` for one stretch of a sequence, with the nearest values of the others on either side."""
+    reach, length, own = taps.shape[1], value.shape[2], (value, true_mask(mask, value))
+    if state is not None:
+        before, after = [] if state.tail is None else [(state.tail, true_mask(None, state.tail))], []
+    else:
+        ends = [_end(*own, reach, last=last) for last in (False, True)]
+        values, masks = (ranks.gather(torch.stack(column), group) for column in zip(*ends))
+        rank = torch.distributed.get_rank(group)
+        before, after = (
+            list(zip(values[:rank, 1], masks[:rank, 1])),
+            list(zip(values[rank + 1 :, 0], masks[rank + 1 :, 0])),
+        )
+        before.append((values[rank, 0, :, :, :0], masks[rank, 0, :, :0]))  # keeps a lone rank in the backward pass
+    values, masks = zip(*before, own, *after)  # type: ignore[assignment]
+    joined, real, start = torch.cat(list(values), 2), torch.cat(list(masks), 1), sum(x.shape[2] for x, _ in before)
+    if state is not None:
+        state.tail = _end(joined, real, reach, last=True)[0]
+    return convolve(joined, taps, real, None, is_causal)[:, :, start : start + length]
+
+
+def _end(value: Tensor, mask: Tensor, count: int, *, last: bool) -> tuple[Tensor, Tensor]:
+    """The first or last `count` real tokens, filled up with zeros, and their mask."""
+    value, mask = F.pad(value, (0, 0, 0, count)), F.pad(mask, (0, count))
+    order = real_first(~mask)[:, -count:] if last else real_first(mask)[:, :count]
+    mask = mask.gather(1, order)
+    return torch.where(mask[:, None, :, None], take_tokens(value, order), 0), mask
 
 
 def _convolve_dense(value: Tensor, taps: Tensor, is_causal: bool) -> Tensor:

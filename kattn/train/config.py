@@ -48,6 +48,7 @@ class TrainSettings:
     clip: float = number(1.0, 0)  # on the gradient's norm; 0 for none
     precision: str = choice("fp32", "bf16", "fp16")
     recompute: bool = False  # gradient checkpointing
+    split_sequences: bool = False  # processes share each row, and not the batch
     eval_every: int = number(250)  # steps between validations, each followed by a checkpoint
     eval_rows: int = number(0, 0)  # of the validation split; 0 for all
     seed: int = number(0, 0)

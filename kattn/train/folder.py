@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kattn.methods.spelling import method_table, parse_method
+
 FORMAT = 1
 _UNFINISHED = ".unfinished-"
 _MAY_CHANGE = {"train.device", "train.recompute"}  # between a run and its resumption
@@ -28,6 +30,8 @@ class Folder:
         if not resume:
             raise ValueError(f"{self.path} already holds a run; continue it with --resume, or choose another --output")
         before = self.read("run.json")
+        if "method" in before:  # a run from before an option existed had its default
+            before["method"] = method_table(parse_method(before["method"]))
         changes = [
             f"{section}.{key} was {before[section][key]!r}"
             for section, table in tables.items()

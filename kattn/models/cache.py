@@ -1,0 +1,86 @@
+"""A causal Performer's state, in the place of a layer of transformers' cache."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
+
+from kattn.methods.state import CausalState
+
+
+class StateLayer(CacheLayerMixin):
+    """It only counts tokens. Attention folds them into `state`, since `update` is not told which are padding."""
+
+    is_sliding = False
+    is_croppable = False
+    supports_early_init = False
+
+    def __init__(self, state: CausalState, length: int) -> None:
+        super().__init__()
+        self.state, self.length, self.is_initialized = state, length, True
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        pass
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if self.length != self.state.length:
+            raise ValueError("this cache holds a Performer's state, which only the model that made it can continue")
+        self.length += key_states.shape[2]
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0  # as for an ordinary layer, whose mask may be built from these
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove != 0:
+            raise ValueError(
+                "a Performer's state cannot be rewound, as assisted decoding and cache.crop need; "
+                "generate without an assistant, or convert with Refined"
+            )
+
+    def reset(self) -> None:
+        self.state, self.length = CausalState(), 0
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.state.select(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.state.select(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.state.tokens is not None:
+            self.state.select(torch.arange(len(self.state.tokens)).repeat_interleave(repeats))
+
+    def offload(self) -> None:
+        """The state is small enough to stay where it is."""
+
+    def prefetch(self) -> None:
+        """It was never offloaded."""
+
+
+def find_cache(arguments: Iterable[Any]) -> Any:
+    """The self-attention cache among a call's arguments, or None. Its name depends on the version of transformers."""
+    cache = next((x for x in arguments if isinstance(x, Cache)), None)
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def held_state(cache: Any, index: int) -> CausalState | None:
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    return layer.state if isinstance(layer, StateLayer) else None
+
+
+def adopt(cache: Any, index: int, key: Tensor) -> CausalState | None:
+    """If `key` is all that an ordinary layer of the cache holds, put in its place a state for the caller to fill."""
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    if layer.__class__ is not DynamicLayer or layer.keys is not key:
+        return None
+    cache.layers[index] = StateLayer(CausalState(), key.shape[2])
+    return cache.layers[index].state

@@ -1,0 +1,114 @@
+import copy
+
+import pytest
+import torch
+
+import kattn
+from kattn.cli import main
+from kattn.data.windows import token_rows
+from kattn.train import loop
+from tests.hf.models import build, tokenizer
+from tests.support import assert_near, error
+
+IDS = torch.randint(3, 100, (12, 60), generator=torch.Generator().manual_seed(0))
+WINDOWED = kattn.Performer(features=16, window=8)
+QUIET = {"say": lambda _: None}
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("llama", WINDOWED), ("gpt2", kattn.Performer(16)), ("bert", WINDOWED), ("bert", kattn.Nystrom(8, solve="ridge"))],
+    ids=str,
+)
+def test_it_brings_the_model_nearer_and_changes_only_the_features(family, method, tmp_path):
+    model = build(family)
+    weights, exact = copy.deepcopy(model.state_dict()), model(IDS[-1:]).logits
+    before, generator = kattn.convert(model, method)(IDS[-1:]).logits, torch.get_rng_state()
+    started = copy.deepcopy(model)
+    kattn.distill(started, IDS, steps=0, **QUIET)
+    report = kattn.distill(model, IDS, steps=40, batch=4, output=tmp_path, **QUIET)
+    after = model(IDS[-1:]).logits
+    assert error(after, exact) < 0.9 * min(error(before, exact), error(started(IDS[-1:]).logits, exact))
+    assert set(report) == {"exact", "before", "after"}
+    assert all(x.equal(model.state_dict()[name]) for name, x in weights.items())
+    assert torch.get_rng_state().equal(generator)
+    assert kattn.from_pretrained(tmp_path / "model")(IDS[-1:]).logits.equal(after)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("llama", WINDOWED), ("gpt2", "performer:features=0,window=8")], ids=str
+)
+def test_lora_is_merged_and_reloads(family, method, tmp_path):
+    pytest.importorskip("peft")
+    model, ids = build(family), IDS[:4]
+    exact, plain = model(ids).logits, kattn.convert(build(family), method)
+    kattn.distill(model, ids, method, steps=5, lora_steps=30, lora_rate=1e-2, held_out=ids, output=tmp_path, **QUIET)
+    assert error(model(ids).logits, exact) < 0.8 * error(plain(ids).logits, exact)
+    assert all(x.requires_grad and "lora" not in name for name, x in model.named_parameters())
+    assert_near(kattn.from_pretrained(tmp_path / "model")(ids).logits, model(ids).logits)
+
+
+def test_an_interrupted_run_leaves_the_model_and_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    whole, broken, step = build("llama"), build("llama"), loop.Loop._step
+    options = {"method": WINDOWED, "steps": 56, **QUIET}
+    kattn.distill(whole, IDS, **options)
+
+    def failing(self):
+        if self.progress.step == 53:
+            raise KeyboardInterrupt
+        return step(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop.Loop, "_step", failing)
+        kattn.distill(broken, IDS, output=tmp_path, **options)
+    assert kattn.layer_status(broken)[0].reason == "not converted"
+    with pytest.raises(ValueError, match="--resume"):
+        kattn.distill(broken, IDS, output=tmp_path, **options)
+    said = []
+    kattn.distill(broken, IDS, output=tmp_path, resume=True, **options | {"say": said.append})
+    assert "resuming after step 50" in said
+    assert all(x.equal(broken.state_dict()[name]) for name, x in whole.state_dict().items())
+
+
+def test_distilling_again_goes_on_from_the_learned_features():
+    model = build("llama")
+    kattn.distill(model, IDS, WINDOWED, steps=3, **QUIET)
+    logits = model(IDS).logits
+    kattn.distill(model, IDS, steps=0, **QUIET)
+    assert model(IDS).logits.equal(logits)
+
+
+def test_every_form_of_data_gives_the_same_rows():
+    padded = {
+        "input_ids": torch.nn.functional.pad(IDS, (0, 3)),
+        "attention_mask": (torch.arange(63) < 60).expand(12, -1),
+    }
+    for data in (IDS, IDS.tolist(), list(IDS.split(5)), padded, [{"input_ids": row} for row in IDS.tolist()]):
+        assert [row.tolist() for row in token_rows(data, None, 64)] == IDS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "data", "method", "message"),
+    [
+        ("llama", IDS, "refined", "no layer has"),
+        ("llama", IDS, "nystrom", "cannot be causal"),
+        ("bart", IDS, None, "encoder or decoder of text"),
+        ("llama", IDS[:1], None, "too little text"),
+        ("llama", IDS + 1000, None, "outside the model's vocabulary"),
+        ("llama", IDS.float(), None, "must be integers"),
+        ("llama", "some text", None, "need a tokenizer"),
+    ],
+)
+def test_what_cannot_be_distilled_is_named(family, data, method, message):
+    with pytest.raises(ValueError, match=message):
+        kattn.distill(build(family), data, method)
+
+
+def test_the_command(tmp_path, capsys):
+    build("llama").save_pretrained(tmp_path / "stock")
+    tokenizer().save_pretrained(tmp_path / "stock")
+    (tmp_path / "text.txt").write_text("It was the best of times, it was the worst of times. " * 20)
+    options = ["--method", str(WINDOWED), "--steps", "2", "--length", "50", "--output", str(tmp_path / "out")]
+    assert main(["distill", str(tmp_path / "stock"), "--data", str(tmp_path / "*.txt"), *options]) == 0
+    assert "after: top1_agreement" in capsys.readouterr().out
+    assert kattn.layer_status(kattn.from_pretrained(tmp_path / "out" / "model"))[0].method.learns
