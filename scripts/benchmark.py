@@ -7,18 +7,26 @@ import argparse
 import sys
 
 import torch
-from bench import activations, synthetic, training, worst_cases
+from bench import activations, decoding, kernels, options, synthetic, training, worst_cases
 
-SUITES = {"synthetic": synthetic, "activations": activations, "worst-cases": worst_cases, "training": training}
+SUITES = {
+    "synthetic": synthetic,
+    "activations": activations,
+    "worst-cases": worst_cases,
+    "training": training,
+    "options": options,
+    "kernels": kernels,
+    "decoding": decoding,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     suites = parser.add_subparsers(required=True)
     for name, suite in SUITES.items():
-        options = suites.add_parser(name, help=suite.__doc__, description=suite.__doc__)
-        suite.add_options(options)
-        options.set_defaults(run=suite.run)
+        own = suites.add_parser(name, help=suite.__doc__, description=suite.__doc__)
+        suite.add_options(own)
+        own.set_defaults(run=suite.run)
     given = sys.argv[1:]
     arguments = parser.parse_args(given if given and given[0] in (*SUITES, "-h", "--help") else ["synthetic", *given])
     torch.manual_seed(0)

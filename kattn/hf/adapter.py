@@ -14,7 +14,7 @@ from kattn.hf.masks import Mask, describe_mask
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
 from kattn.methods.state import CausalState
-from kattn.models.cache import adopt, find_cache, held_state
+from kattn.models.cache import adopt, expect_update, find_cache, held_state
 from kattn.nn.mechanism import Mechanism
 from kattn.ops.window import window_attention
 
@@ -192,7 +192,7 @@ def pass_positions(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A forward pre-hook that lets the attention function see the cache. Training has no use for a state."""
     cache = find_cache([*args, *kwargs.values()])
-    if cache is None or (module.training and held_state(cache, module.layer_idx) is None):
+    if cache is None or (not expect_update(cache, module.layer_idx) and module.training):
         return None
     return args, {**kwargs, _CACHE: cache}
 

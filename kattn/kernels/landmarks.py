@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.kernels.solves import regularised_inverse
 from kattn.ops.groups import group_rows
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
@@ -33,11 +32,11 @@ def _leverage(points: Tensor, count: int, kernel: Kernel, rng: np.random.Generat
     """A sample by ridge leverage scores, estimated from a uniform one: Musco and Musco 2017."""
     pilot, rank = group_rows(points, _uniform(points, count, kernel, rng)), max(count // 4, 1)
     inner, diagonal = kernel(pilot, pilot).nan_to_num(), _diagonal(points, kernel)
-    ridge = torch.linalg.eigvalsh(inner)[:, :-rank].sum(1) / rank + 1e-4 * diagonal.mean(1)
-    inverse = regularised_inverse(inner, "ridge", ridge)
-    columns = (kernel(part, pilot) for part in points.split(4096, 1))
-    explained = torch.cat([torch.linalg.vecdot(part @ inverse, part) for part in columns], 1)
-    return _race(diagonal - explained, rng).topk(count).indices
+    ridge = torch.linalg.eigvalsh(inner)[:, :-rank].sum(1) / rank + 1e-3 * diagonal.mean(1)
+    root = torch.linalg.cholesky_ex(inner + ridge[:, None, None] * torch.eye(count, device=points.device))[0]
+    columns = (torch.linalg.solve_triangular(root, kernel(pilot, part), upper=False) for part in points.split(4096, 1))
+    explained = torch.cat([part.square().sum(1) for part in columns], 1)
+    return _race((diagonal - explained).maximum(1e-6 * diagonal), rng).topk(count).indices
 
 
 def _cholesky(points: Tensor, count: int, kernel: Kernel, rng: np.random.Generator, random: bool = False) -> Tensor:

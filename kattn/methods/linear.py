@@ -44,8 +44,7 @@ def bidirectional(call: Call, features: FeatureMap | None, window: int, *, by_he
 def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
     query, (key, value) = call.query, _by_rank(call)
     count = true_mask(call.key_mask, key).sum(1, keepdim=True)
-    placed = call.query_mask if call.independent_queries else call.pooled_mask
-    start = torch.minimum(true_mask(placed, query).cumsum(1) - 1 - window // 2, count - window).clamp(min=0)
+    start = torch.minimum(true_mask(call.pooled_mask, query).cumsum(1) - 1 - window // 2, count - window).clamp(min=0)
     stop = torch.minimum(start + window, count)
     near = banded(query, key, value, start, stop, width=window, first=0, scale=call.scale)
     if features is None:
@@ -55,7 +54,7 @@ def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
     slots = torch.arange(key.shape[2], device=key.device)
     key, value = (take_tokens(x, (count - 1 - slots).clamp(min=0)) for x in (key, value))
     edge, unreached = (count - stop).flip(1), None
-    if placed is not call.key_mask or query.shape[2] != key.shape[2]:
+    if call.pooled_mask is not call.key_mask or query.shape[2] != key.shape[2]:
         unreached = features.summarise(key, value, slots < edge[:, :1])
     out, lse = _below(features, query.flip(2), key, value, edge, unreached)
     return merge(near, before, (out.flip(2), lse.flip(2)))[0]

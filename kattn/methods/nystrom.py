@@ -79,7 +79,7 @@ class Nystrom(Method):
         return "Nystrom pools queries, which would leak across a decoder's positions" if independent_queries else None
 
     def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:
-        return min(query.shape[2], key.shape[2]) <= self.landmarks
+        return not torch.compiler.is_exporting() and min(query.shape[2], key.shape[2]) <= self.landmarks
 
     def draw(self, dim: int, index: int = 0, heads: Heads = (1, 1)) -> Tensor | None:
         """Learned landmarks, for each query head and then each key head, as offsets from the mean times √scale."""
@@ -94,6 +94,7 @@ class Nystrom(Method):
 
     def _segmented(self, call: Call) -> Tensor:
         mask, count, group = call.key_mask, self.landmarks, call.group
+        may_be_short = group is not None or torch.compiler.is_exporting()  # so `runs_exact` could not tell
         segments = Segments(call.key, mask, count, group)
         # Ranks must make the same exchanges, whatever masks each has.
         alike = call.pooled_mask is mask and call.query.shape[2] == call.key.shape[2] and group is None
@@ -108,14 +109,14 @@ class Nystrom(Method):
         logits = query_marks @ key_marks.mT * call.scale
         weights, marks_bias = self._solved(logits, summary, value_marks, segments.sizes)
         real = segments.sizes.sum(2, keepdim=True)
-        if (mask is not None or group is not None) and (not can_branch(real) or real.min() <= count):
+        if (mask is not None or may_be_short) and (not can_branch(real) or real.min() <= count):
             # With no more keys than landmarks, the landmarks are the keys, and get their own values.
             weights = torch.where(real <= count, value_marks, weights)
             marks_bias = torch.where(segments.sizes[..., 0] > 0, 0.0 if marks_bias is None else marks_bias, -math.inf)
             marks_bias = marks_bias.to(weights.dtype)
         out, _ = attend(query, key_marks, weights, marks_bias, scale=call.scale, backend=call.backend)
 
-        if group is not None or (call.pooled_mask is not None and call.pooled_mask is not mask):
+        if may_be_short or (call.pooled_mask is not None and call.pooled_mask is not mask):
             # With no more queries than landmarks, the summary is their exact output.
             pooled = true_mask(call.pooled_mask, query)
             places, queries = running_count(pooled, group)

@@ -93,6 +93,8 @@ class Performer(Method):
     def exact_reason(self, *, independent_queries: bool) -> str | None:
         if independent_queries and self._pools_queries:
             return f"Performer's {self._needs_all} pools queries, which would leak across a decoder's positions"
+        if independent_queries and self.window:
+            return "in cross-attention no key is nearer than another, so there is no window"
         return None
 
     def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kattn.ops.attend import Partial
+from kattn.ops.attend import Partial, merge
 
 
 @dataclass
@@ -40,12 +40,12 @@ class CausalState:
 
     def absorb(self, more: Partial) -> None:
         """Merge into the summary. A plain merge would round away one token in a million, and so forget the old."""
-        if self.summary is None:
-            self.summary = more
+        if self.summary is None or self.rounding is None:
+            self.summary = more if self.summary is None else merge(self.summary, more)
+            self.rounding = torch.zeros_like(more[1])
             return
-        means, weights = self.summary
+        (means, weights), rounding = self.summary, self.rounding
         floor = torch.finfo(weights.dtype).min / 2
-        rounding = torch.zeros_like(weights) if self.rounding is None else self.rounding
         gap = more[1].clamp(min=floor) - weights.clamp(min=floor) - rounding
         is_new = gap > 0
         base = torch.where(is_new, more[1], weights)

@@ -20,12 +20,14 @@ class StateLayer(CacheLayerMixin):
     def __init__(self, state: CausalState, length: int) -> None:
         super().__init__()
         self.state, self.length, self.is_initialized = state, length, True
+        self.expected = False  # set before each update by the layer that will fold it in
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         pass
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if self.length != self.state.length:
+        expected, self.expected = self.expected, False
+        if not expected or self.length != self.state.length:
             raise ValueError("this cache holds a Performer's state, which only the model that made it can continue")
         self.length += key_states.shape[2]
         return key_states, value_states
@@ -75,6 +77,14 @@ def find_cache(arguments: Iterable[Any]) -> Any:
 def held_state(cache: Any, index: int) -> CausalState | None:
     layer = cache.layers[index] if index < len(cache.layers) else None
     return layer.state if isinstance(layer, StateLayer) else None
+
+
+def expect_update(cache: Any, index: int) -> bool:
+    """Announce tokens that will be folded into a layer's state, if it has one."""
+    if held_state(cache, index) is None:
+        return False
+    cache.layers[index].expected = True
+    return True
 
 
 def adopt(cache: Any, index: int, key: Tensor) -> CausalState | None:

@@ -96,22 +96,22 @@ def _measure(
             results[name].append((errors(outs[name], outs["sdpa", ""], options)[0], seconds))
         return outs["sdpa", ""]
 
-    model, inputs = _load(arguments, length)
+    model, inputs = load(arguments.model, arguments.text, arguments.image, length)
     observed_twin(model.base_model, observe)(**inputs)
     return results
 
 
-def _load(arguments: argparse.Namespace, length: int) -> tuple[Any, dict[str, Any]]:
-    name, config = arguments.model, samples.load_config(arguments.model)
-    if arguments.image:
+def load(name: str, text_file: Path | None, image: Path | None, length: int) -> tuple[Any, dict[str, Any]]:
+    config = samples.load_config(name)
+    if image:
         model = samples.load_model(name)
-        return model, samples.image_inputs(name, model, files.read_image(arguments.image), length)
+        return model, samples.image_inputs(name, model, files.read_image(image), length)
     if length > (limit := config.max_position_embeddings):
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)  # ModernBERT has two
         rope |= {"rope_type": "yarn", "factor": length / limit, "original_max_position_embeddings": limit}
         config.max_position_embeddings = length
     config.use_cache = False
-    text = files.read_text(arguments.text) if arguments.text else files.builtin_text()
+    text = files.read_text(text_file) if text_file else files.builtin_text()
     (inputs,) = samples.text_windows(
         samples.load_tokenizer(name), text[: samples.CHARACTERS_PER_TOKEN * length], length
     )

@@ -396,3 +396,19 @@ def test_error_falls_as_the_method_grows(method, causal, device):
     exact = bind(kattn.Exact(), causal)(*tensors)
     errors = [error(bind(dataclasses.replace(method, **{option: size}), causal)(*tensors), exact) for size in sizes]
     assert errors[2] < 0.7 * errors[1] < 0.49 * errors[0]
+
+
+@pytest.mark.parametrize("method", WITH_FORMULA[1:3], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_exports_with_a_dynamic_length(method, padded):
+    class Wrapped(torch.nn.Module):
+        def forward(self, query, key, value, mask):
+            return kattn.attention(query, key, value, method, key_mask=mask if padded else None)
+
+    def inputs(length):
+        return *gaussian(length), (torch.arange(length) > 3).repeat(2, 1)
+
+    length = torch.export.Dim("length", min=2, max=2**20)
+    program = torch.export.export(Wrapped(), inputs(200), dynamic_shapes=[*[{2: length}] * 3, {1: length}]).module()
+    for tensors in map(inputs, (10, 64, 333)):
+        assert_near(program(*tensors), Wrapped()(*tensors))

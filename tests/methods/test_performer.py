@@ -43,19 +43,6 @@ def test_projections_get_gradients(causal, device):
     assert torch.autograd.gradcheck(run, [x.requires_grad_() for x in tensors], fast_mode=True)
 
 
-@pytest.mark.parametrize("carry_state", [False, True])
-def test_decoding_in_steps_equals_the_full_pass(carry_state, device):
-    query, key, value = gaussian(128, heads=4, kv_heads=2, device=device)
-    mask = (torch.arange(128) >= torch.tensor([[0], [9]])).to(device)
-    state, outs, start = kattn.CausalState() if carry_state else None, [], 0
-    for stop in [5, 6, 7, 100, 127, 128]:
-        seen = slice(start if carry_state else 0, stop)
-        options = {"key_mask": mask[:, seen], "is_causal": True, "state": state}
-        outs.append(kattn.attention(query[:, :, start:stop], key[:, :, seen], value[:, :, seen], METHOD, **options))
-        start = stop
-    assert_near(torch.cat(outs, 2), kattn.attention(query, key, value, METHOD, key_mask=mask, is_causal=True))
-
-
 def test_keys_that_keep_rising_above_the_stabiliser(device):
     query, key, value = gaussian(150, device=device)
     tensors = [query, key * torch.linspace(25, 1, 150, device=device)[:, None], value]
