@@ -19,11 +19,15 @@ CASES = {
     "performer": (kattn.Performer(), False),
     "causal-performer": (kattn.Performer(), True),
     "nystrom": (kattn.Nystrom(), False),
+    "windowed": (kattn.Performer(64, window=256), False),
+    "causal-windowed": (kattn.Performer(64, window=256), True),
+    "sampled": (kattn.Performer(map="sampled"), False),
+    "kmeans": (kattn.Nystrom(choice="kmeans", solve="ridge"), False),
 }
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:3])
     parser.add_argument("--lengths", nargs="+", type=int, default=[256, 1024, 4096, 16_384, 65_536])
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--heads", type=int, default=8)
@@ -99,7 +103,7 @@ def _runners(
     for suffix, mask in (("", None), (" padded", padding)):
         options = {"key_mask": mask, "query_mask": mask, "is_causal": is_causal, "backend": arguments.backend}
         runners["ours" + suffix] = step(functools.partial(kattn.attention, *inputs, method, **options))
-        if peer := peer_for(method, inputs, mask, is_causal):
+        if str(method) == method.name and (peer := peer_for(method, inputs, mask, is_causal)):
             runners["peer" + suffix] = step(peer.run, peer.inputs)
     if length <= arguments.longest_sdpa or device.type != "cpu":
         runners["sdpa"] = step(functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=is_causal))

@@ -58,3 +58,46 @@ def test_not_one_bit_depends_on_later_keys(device):
         kattn.attention(query[:1, :1], k[:1, :1], value[:1, :1], METHOD, is_causal=True) for k in (key * 20, smaller)
     ]
     assert torch.equal(outs[0][:, :, :100], outs[1][:, :, :100])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("method", ["performer:window=150", "performer:window=150,map=learned"])
+def test_a_window_that_covers_the_real_tokens_is_exact(method, causal, device):
+    options = {"key_mask": (torch.arange(200) >= 50).expand(2, -1), "is_causal": causal}
+    tensors = gaussian(device=device)
+    assert_near(kattn.attention(*tensors, method, **options), kattn.attention(*tensors, "exact", **options))
+
+
+TRIGONOMETRIC = kattn.Performer(4096, map="trigonometric", balance=True)
+
+
+def test_trigonometric_features_converge_and_ignore_padding_and_other_rows():
+    """Apart from the contract, whose logits would bring their normaliser to zero."""
+    query, key, value = gaussian(dtype=torch.float64)
+    tensors, mask = [query / 3, key / 3, value], torch.arange(200) < torch.tensor([[150], [0]])
+    alone = [x[:1, :, :150] for x in tensors]
+    expected = kattn.attention(*alone, TRIGONOMETRIC)
+    assert_near(expected, kattn.attention(*alone, "exact"), 0.03)
+    padded = [torch.where(mask[:, None, :, None], x, torch.nan).requires_grad_() for x in tensors]
+    out = kattn.attention(*padded, TRIGONOMETRIC, key_mask=mask, query_mask=mask)
+    assert_near(out[:1, :, :150], expected, 1e-10)
+    assert not out[1].any() and all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), padded))
+    small = [x[:, :, :20].clone().requires_grad_() for x in alone]
+    assert torch.autograd.gradcheck(lambda *x: kattn.attention(*x, TRIGONOMETRIC), small, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "message"),
+    [
+        ("performer:map=cubic", "must be one of"),
+        ("performer:features=0", "at least 1"),
+        ("performer:features=7,map=hyperbolic", "pairs"),
+        ("performer:window=8,map=sampled", "takes no window"),
+        ("performer:map=relu,balance=true", "does not apply"),
+        ("performer:map=optimal", "cannot be causal"),
+        ("performer:balance=true", "cannot be causal"),
+    ],
+)
+def test_options_that_do_not_go_together(spelling, message):
+    with pytest.raises(ValueError, match=message):
+        kattn.attention(*gaussian(), spelling, is_causal=True)

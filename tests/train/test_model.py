@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -91,3 +93,24 @@ def test_training_in_slabs_equals_the_whole_batch(monkeypatch):
     mask = torch.arange(40) < torch.tensor([40, 3, 20, 39, 11])[:, None]
     monkeypatch.setattr(transformer, "_SLAB", 2 * 40 * 64)
     torch.testing.assert_close(model.train()(ids, mask).logits, model.eval()(ids, mask).logits)
+
+
+def test_format_1_as_written(tmp_path):
+    model = build("causal")
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["query_bias"]
+    config |= {"format": 1, "method": [{"name": "performer", "features": 16, "seed": 0}] * 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert torch.equal(logits(kattn.from_pretrained(tmp_path), IDS), logits(model, IDS))
+
+
+@pytest.mark.parametrize("method", ["performer:features=8,map=learned", "nystrom:landmarks=8,choice=learned"])
+def test_learned_features_get_gradients_and_reload_in_fp32(method, tmp_path):
+    model = build("sequence", method=method)
+    logits(model, IDS).sum().backward()
+    table = model.layers[1].attention.mechanism.projections
+    table.data += table.grad.sign()
+    model.save_pretrained(tmp_path)
+    loaded = kattn.from_pretrained(tmp_path, dtype=torch.bfloat16).layers[1].attention.mechanism.projections
+    assert table.grad.any() and loaded.requires_grad and loaded.equal(table)

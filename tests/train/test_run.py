@@ -106,7 +106,16 @@ def test_accumulation_and_recomputation_change_nothing():
     assert_near(last_weights("parts"), last_weights("out"), 1e-4)
 
 
-def test_two_processes_give_the_single_processs_result():
+SPLIT = "train.split_sequences=true"
+CLASSIFIER = [SMOKE, "method=nystrom:landmarks=4", "model.conv_kernel=3", "train.learning_rate=1e-4", *SHORT]
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [(LANGUAGE, []), (LANGUAGE, [SPLIT]), (CLASSIFIER, [SPLIT])],
+    ids=["rows", "causal", "pooled"],
+)
+def test_two_processes_give_the_single_processs_result(settings, options):
     launch = [
         sys.executable,
         "-m",
@@ -117,13 +126,13 @@ def test_two_processes_give_the_single_processs_result():
         ROOT / "scripts/train.py",
     ]
     subprocess.run(
-        [*launch, *LANGUAGE, "model.dropout=0", "--output", "two"],
+        [*launch, *settings, *options, "model.dropout=0", "--output", "two"],
         env=ENVIRONMENT | {"OMP_NUM_THREADS": "1"},
         check=True,
         timeout=200,
     )
     assert json.loads(Path("two/metrics.json").read_text())["loss"] == pytest.approx(
-        train(*LANGUAGE, "model.dropout=0")["loss"], rel=1e-4
+        train(*settings, "model.dropout=0")["loss"], rel=1e-4
     )
     assert_near(last_weights("two"), last_weights("out"), 1e-4)
 
