@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kattn.data.examples import IGNORED, Examples
 
+_ROUND = 32  # oneDNN keeps kernels and buffers for every shape it meets, which came to gigabytes
 _POOL = 32  # batches whose rows are sorted by length together
 
 
@@ -32,26 +33,31 @@ def count_targets(examples: Examples) -> int:
     return sum(int(np.count_nonzero(target != IGNORED)) for target in examples.targets)
 
 
-def collate(examples: Examples, device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
-    """The model's arguments, and the targets."""
+def collate(examples: Examples, device: torch.device, limit: int = 0) -> tuple[dict[str, Tensor], Tensor]:
+    """The model's arguments, and the targets. Ragged rows are padded to a round length, if that is within `limit`."""
     inputs = {}
     for rows, ids_name, mask_name in (
         (examples.rows, "input_ids", "attention_mask"),
         (examples.pairs, "pair_ids", "pair_mask"),
     ):
         if rows is not None:
-            ids = _padded(rows, 0)
+            ids = _padded(rows, 0, limit)
             inputs[ids_name] = torch.from_numpy(ids).to(device)
             if not ids.all():
                 inputs[mask_name] = inputs[ids_name] != 0
     targets = (
-        _padded(examples.targets, IGNORED) if np.ndim(examples.targets[0]) else np.array(examples.targets, np.int64)
+        _padded(examples.targets, IGNORED, limit)
+        if np.ndim(examples.targets[0])
+        else np.array(examples.targets, np.int64)
     )
     return inputs, torch.from_numpy(targets).to(device)
 
 
-def _padded(rows: Any, fill: int) -> Any:
-    table = np.full((len(rows), max(1, *map(len, rows))), fill, np.int64)
+def _padded(rows: Any, fill: int, limit: int) -> Any:
+    width = max(1, *map(len, rows))
+    if any(len(row) < width for row in rows):
+        width = max(min(width + -width % _ROUND, limit), width)
+    table = np.full((len(rows), width), fill, np.int64)
     for cells, row in zip(table, rows):
         cells[: len(row)] = row
     return table

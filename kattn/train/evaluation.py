@@ -30,7 +30,7 @@ def evaluate(model: Any, examples: Examples, batch: int) -> dict[str, float]:
     order = np.argsort([len(row) for row in examples.rows], kind="stable")
     sums = torch.zeros(3, dtype=torch.float64, device=model.device)
     for rows in np.split(order, range(batch, len(order), batch)):
-        inputs, targets = collate(examples[rows], model.device)
+        inputs, targets = collate(examples[rows], model.device, model.config.max_position_embeddings)
         logits = model(**inputs).logits
         sums += torch.stack(
             [total_loss(logits, targets), (logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()]

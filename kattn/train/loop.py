@@ -98,7 +98,8 @@ class Loop:
         start = clock(device)
         batch = self.data.splits["train"][self.schedule.rows(progress.step)]
         shares = np.arange(settings.batch).reshape(self.row_shares, settings.accumulation, -1)
-        parts = [collate(batch[rows], device) for rows in shares[accelerator.process_index % self.row_shares]]
+        mine = shares[accelerator.process_index % self.row_shares]
+        parts = [collate(batch[rows], device, self.data.length) for rows in mine]
         count = count_targets(batch)
         progress.data_seconds += clock(device) - start
 
