@@ -89,6 +89,11 @@ def test_nystrom_far_from_the_origin():
     np.testing.assert_allclose(far, near, atol=5e-3)
 
 
+def test_a_fit_in_float64_serves_float32():
+    feature_map = kattn.NystromFeatures(200, gamma=1e-3).fit(X)
+    np.testing.assert_allclose(feature_map.transform(X.astype(np.float32)), feature_map.transform(X), atol=1e-5)
+
+
 def test_a_callable_kernel(tmp_path):
     def kernel(x, y):
         return x @ y.T

@@ -58,7 +58,7 @@ class KernelMap(ABC):
         fresh = type(self)(**self.get_params())  # so that a failure leaves an earlier fit whole
         fresh.n_features_in_, fresh.gamma_ = x.shape[1], self._gamma(x)
         with torch.no_grad():
-            self.tensors_: dict[str, Tensor] = fresh._fit(x)
+            self.tensors_ = {name: tensor.to(as_rows(x[:0]).dtype) for name, tensor in fresh._fit(x).items()}
         self.n_features_in_: int = fresh.n_features_in_
         self.gamma_: float = fresh.gamma_
         self._fitted = fresh
@@ -70,7 +70,9 @@ class KernelMap(ABC):
         if x.shape[1] != self.n_features_in_:
             raise ValueError(f"x has {x.shape[1]} columns, but the map was fitted on {self.n_features_in_}")
         like = as_rows(x[:0])
-        tensors = {name: tensor.to(like) for name, tensor in self.tensors_.items()}
+        # No narrower than the fit, whose inverse would magnify the rounding.
+        dtype = torch.promote_types(like.dtype, next(iter(self.tensors_.values())).dtype)
+        tensors = {name: tensor.to(like.device, dtype) for name, tensor in self.tensors_.items()}
         if isinstance(x, Tensor):
             out = like.new_empty(len(x), self._width(), dtype=x.dtype if x.is_floating_point() else None)
         else:
@@ -79,7 +81,7 @@ class KernelMap(ABC):
             for rows in self._batches(x, self._width()):
                 batch = as_rows(x[rows])
                 _require_finite(batch, rows.start)
-                fitted._map(batch, tensors, out[rows])
+                fitted._map(batch.to(dtype), tensors, out[rows])
         return out if isinstance(x, Tensor) else out.numpy()
 
     def fit_transform(self, x: Any, y: Any = None) -> Any:
