@@ -7,7 +7,7 @@ import argparse
 import sys
 
 import torch
-from bench import activations, decoding, kernels, options, synthetic, training, worst_cases
+from bench import activations, decoding, distilled, kernels, options, synthetic, training, worst_cases
 
 SUITES = {
     "synthetic": synthetic,
@@ -17,6 +17,7 @@ SUITES = {
     "options": options,
     "kernels": kernels,
     "decoding": decoding,
+    "distilled": distilled,
 }
 
 

@@ -35,6 +35,11 @@ def token_rows(data: Any, tokenizer: Any, length: int) -> list[Any]:
     return [row for row in rows if len(row) > 1]
 
 
+def spread(rows: list[Any], count: int) -> list[Any]:
+    """Up to `count` of them, evenly spaced."""
+    return [rows[n] for n in np.linspace(0, len(rows), min(count, len(rows)), endpoint=False, dtype=int)]
+
+
 def _special_ids(tokenizer: Any) -> tuple[Any, Any]:
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, plain = np.array(encoded["input_ids"], int), np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0))

@@ -12,14 +12,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from tqdm.auto import tqdm
 
 from kattn.data.examples import Data, Examples
 from kattn.data.settings import from_table
-from kattn.data.windows import token_rows
+from kattn.data.windows import spread, token_rows
 from kattn.hf.conversion import Choice, LayerStatus, install, layer_status, make_plan, mechanism_of, require_layers
 from kattn.hf.layers import find_layers
 from kattn.measuring.copies import exact_twin, twin
@@ -160,8 +159,7 @@ def _learning(method: Method) -> Method:
 def _splits(model: Any, data: Any, held_out: Any, tokenizer: Any, length: int, test_rows: int) -> Data:
     rows = token_rows(data, tokenizer, length)
     if held_out is not None:
-        test = token_rows(held_out, tokenizer, length)
-        test = [test[n] for n in np.linspace(0, len(test), min(test_rows, len(test)), endpoint=False, dtype=int)]
+        test = spread(token_rows(held_out, tokenizer, length), test_rows)
     else:
         cut = len(rows) - min(test_rows, max(len(rows) // 10, 1))
         rows, test = rows[:cut], rows[cut:]
