@@ -67,11 +67,13 @@ def hides_positions(module: nn.Module) -> bool:
 
 
 def can_keep_state(layer: Layer) -> bool:
-    """Whether a layer passes extra arguments on to its attention function, and no other layer reads its cache."""
+    """Whether a layer passes extra arguments on to its attention function, and nothing else reads its cache."""
     module = layer.module
-    has_own_cache = isinstance(getattr(module, "layer_idx", None), int) and not isinstance(module, Attention)
-    shares = has_own_cache and bool(getattr(module.config, "num_kv_shared_layers", None))
-    return layer.is_causal and has_own_cache and not shares and "kwargs" in _words(module)
+    if isinstance(module, Attention) or not layer.is_causal or not isinstance(getattr(module, "layer_idx", None), int):
+        return False
+    # Whisper's own `generate` takes the cached keys apart.
+    is_read = getattr(module.config, "num_kv_shared_layers", None) or module.config.model_type == "whisper"
+    return not is_read and "kwargs" in _words(module)
 
 
 def _words(module: nn.Module) -> set[Any]:
