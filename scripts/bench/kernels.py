@@ -23,9 +23,9 @@ _PAIRS = {"RandomFourierFeatures": "RBFSampler", "NystromFeatures": "Nystroem"}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("part", choices=["errors", "speed", "accuracy", "stream"])
+    parser.add_argument("part", choices=["errors", "convergence", "speed", "accuracy", "stream"])
     parser.add_argument("folder", type=Path, help="with train-images-idx3-ubyte.gz and the like")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="for errors")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="for errors and convergence")
 
 
 class _Bench:
@@ -79,6 +79,29 @@ def _errors(bench: _Bench, plot: Path | None) -> None:
         figure.savefig(plot, dpi=100)
 
 
+def _convergence(bench: _Bench, plot: Path | None) -> None:
+    """In few dimensions, where dependent draws should win."""
+    images = torch.from_numpy(bench.test[:200]).double()
+    left, values, _ = torch.linalg.svd(images - images.mean(0), full_matrices=False)
+    rows, sizes = left[:, :8] * values[:8], (*SIZES, 4096)
+    kernel = (torch.cdist(rows, rows).square() * -bench.gamma).exp()
+    heading("Error on 8 principal components; 40 seeds", CPU, ["projection", *map(str, sizes), "their mean at 64"])
+    figure = Figure(figsize=(5.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for kind in PROJECTIONS:
+        maps = [[bench.make("RandomFourierFeatures", n, seed, projection=kind) for seed in range(40)] for n in sizes]
+        wrong = torch.stack([(x := m.fit_transform(rows)) @ x.T - kernel for group in maps for m in group])
+        wrong = wrong.unflatten(0, (len(sizes), -1)) / kernel.norm()
+        curve = wrong.square().sum((2, 3)).mean(1).sqrt().tolist()
+        row([kind, *(f"{error:.4f}" for error in curve), f"{wrong[0].mean(0).norm():.4f}"])
+        axes.loglog(sizes, curve, ".-", label=kind)
+    axes.loglog(sizes, [size**-0.5 for size in sizes], "k:", label="1/√D")
+    axes.set(xlabel="components D", ylabel="relative error of the kernel")
+    axes.legend(fontsize=8)
+    if plot:
+        figure.savefig(plot, dpi=100)
+
+
 def _speed(bench: _Bench, _: Any) -> None:
     columns = ["peer", "components", "error", "seconds", "kattn's components", "error", "seconds", "vs peer"]
     heading("Fitting and transforming 60,000 images, at no more than the peer's error", CPU, columns)
@@ -120,5 +143,5 @@ def _stream(bench: _Bench, _: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    parts = {"errors": _errors, "speed": _speed, "accuracy": _accuracy, "stream": _stream}
+    parts = {"errors": _errors, "convergence": _convergence, "speed": _speed, "accuracy": _accuracy, "stream": _stream}
     parts[arguments.part](_Bench(arguments.folder), arguments.plot)

@@ -34,7 +34,7 @@ class _PeerLayer(nn.Module):
 
             self.layer = NystromAttention(width, width // heads, heads, num_landmarks=64, residual_conv_kernel=_CONV)
 
-    def forward(self, x: Tensor, key_mask: Tensor | None, is_causal: bool) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, key_mask: Tensor | None, **_: Any) -> tuple[Tensor, None]:
         return self.layer(x, mask=key_mask), None
 
 
