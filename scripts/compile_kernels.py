@@ -20,6 +20,7 @@ from kattn.ops import gpu
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # for one block, from NVIDIA's CUDA programming guide
 MOST_SPILLED = 1024  # bytes a thread: as much again as its registers hold
 CASES = [(kattn.Performer(), False), (kattn.Performer(), True), (kattn.Nystrom(), False)]
+CASES += [(kattn.Refined(fallback=False), False), (kattn.Refined(budget=64), True)]
 
 
 def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]:
@@ -33,7 +34,8 @@ def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]
         kernel = run(function, *arguments, **options | {"warmup": True})
         found[kernel.hash] = kernel
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(gpu, "chosen"):
+    chosen = mock.patch.object(gpu, "chosen", lambda backend, *_: backend == "triton")
+    with mock.patch.object(triton.JITFunction, "run", compile_only), chosen:
         for method, is_causal in CASES:
             tensors = [torch.randn(1, heads, 2048, dim, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
             kattn.attention(*tensors, method, is_causal=is_causal, backend="triton").sum().backward()
@@ -50,7 +52,7 @@ def spilled_bytes(kernel: Any) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--dims", nargs="+", type=int, default=[32, 64, 128])
     arguments, failed = parser.parse_args(), False
     for capability, dtype, dim in itertools.product(arguments.capabilities, arguments.dtypes, arguments.dims):

@@ -12,7 +12,8 @@ from kattn.ops.runtime import spans, tile_elements
 def sample(length: int, count: int, device: torch.device, seed: int = 0) -> Tensor:
     """Up to `count` positions, one at random from each equal stretch: even, yet in step with no pattern."""
     edges = np.linspace(0, length, min(count, length) + 1).astype(np.int64)
-    return torch.from_numpy(np.random.default_rng(seed).integers(edges[:-1], edges[1:])).to(device)
+    places = torch.from_numpy(np.random.default_rng(seed).integers(edges[:-1], edges[1:]))
+    return places.to(device, non_blocking=device.type == "cuda")
 
 
 def metric_root(others: Tensor) -> Tensor:

@@ -14,12 +14,13 @@ from kattn.methods.base import Call, Method
 from kattn.methods.exact import FastestExact
 from kattn.methods.past import Past
 from kattn.methods.routing import Far, Trial, attend_far, dense_heads, probe, scaled_queries
+from kattn.ops import gpu
 from kattn.ops.attend import Partial
 from kattn.ops.masks import select_tokens
 from kattn.ops.runtime import eager, widen
 
 _PROBES = 48
-_BLOCK = 4608  # queries routed at a time
+_BLOCK, _TRITON_BLOCK = 4608, 2**15  # queries routed at a time; Triton writes out no scores
 _CAUSAL_HEADS = 8
 # Recalling one distant fact takes a few rare queries, which probes seldom meet; so causal thresholds stay low.
 _CAUSAL_CEILING = 0.45
@@ -148,7 +149,7 @@ class Refined(Method):
         return _join(outs, 1)
 
     def _far(self, call: Call, query: Tensor, near: Partial | None, far: Far, thresholds: Tensor) -> Tensor:
-        return attend_far(query, near, far, thresholds, budget=self.budget, fallback=self._falls_back, usage=call.usage)
+        return attend_far(call, query, near, far, thresholds, self.budget, self._falls_back)
 
     def _hopeless(self, trial: Trial) -> bool:
         return self._falls_back and bool((trial.best(self.tolerance)[1] > _WORTHWHILE_COST).all())
@@ -167,7 +168,8 @@ class Refined(Method):
         if self._hopeless(trial):
             return FastestExact().compute(call)
         query, (thresholds, _) = scaled_queries(call.query, call), trial.best(self.tolerance)
-        blocks = query.tensor_split(-(-query.shape[1] // _BLOCK), 1)
+        most = _TRITON_BLOCK if gpu.chosen(call.backend, query, value) else _BLOCK
+        blocks = query.tensor_split(-(-query.shape[1] // most), 1)
         out = _join([self._far(call, block, None, far, thresholds) for block in blocks], 1)
         return out.reshape(*call.query.shape[:3], -1).to(call.query.dtype)
 

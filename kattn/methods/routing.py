@@ -11,17 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.kernels.clusters import Clusters
-from kattn.methods.base import Call, Usage
+from kattn.methods.base import Call
+from kattn.ops import gpu
 from kattn.ops.attend import Partial, attend, merge
 from kattn.ops.onednn import linear, speedup
-from kattn.ops.routed import SATURATED, Routes, Table, landmark_rows, routed_sums
-from kattn.ops.runtime import LOG2E, spans, tile_elements, widen
+from kattn.ops.routed import SATURATED, Table, exact_where, landmark_rows, routed_sums
+from kattn.ops.routes import Scores, choose
+from kattn.ops.runtime import LOG2E, widen
 
 # Refining a cluster of n keys takes as long as SDPA on _PER_KEY · n + _PER_PAIR keys.
 _PER_KEY, _PER_PAIR = 1.35, 24.0
 
-LADDER = tuple(2 ** (step / 4) for step in range(-16, 5))
-"""The thresholds that a head may get, as multiples of the tolerance."""
+
+def _ladder(like: Tensor) -> Tensor:
+    """The thresholds that a head may get, as multiples of the tolerance."""
+    return torch.arange(-4, 1.1, 0.25, dtype=like.dtype, device=like.device).exp2()
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Trial:
     def best(self, tolerance: float) -> tuple[Tensor, Tensor]:
         """[N] each: the loosest threshold that meets `tolerance`, or zero if none does, and its cost."""
         steps = (self.errors <= tolerance**2 * self.norms).cumprod(1).sum(1)
-        thresholds = self.errors.new_tensor([0, *LADDER]) * tolerance
+        thresholds = F.pad(_ladder(self.errors), (1, 0)) * tolerance
         return thresholds[steps], F.pad(self.cost, (1, 0), value=1.0).gather(1, steps[:, None])[:, 0]
 
 
@@ -74,8 +78,8 @@ def _with_near(near: Partial | None, far: Partial) -> Partial:
     return far if near is None else merge(near, far)
 
 
-def _score_factors(query: Tensor, clusters: Clusters, estimate: Partial) -> tuple[Tensor, Tensor, Tensor]:
-    """rows, columns and offsets, whose rows columnsᵀ + offsets [N, C, Lq] is the log of a landmark's likely error.
+def _scores(query: Tensor, clusters: Clusters, estimate: Partial) -> Scores:
+    """The log of each landmark's likely error for each query.
 
     That is its weight × the spread of its logits × the spread of its values, over the size of the query's output.
     The weight allows for one key standing out, and large clusters are marked down for their cost.
@@ -88,7 +92,7 @@ def _score_factors(query: Tensor, clusters: Clusters, estimate: Partial) -> tupl
     rows = torch.cat([clusters.keys, standout[..., None], own.clamp(min=-1e30)[..., None]], -1)
     columns = torch.cat([query, (unusual * unusual.clamp(min=1))[..., None], torch.ones_like(unusual)[..., None]], -1)
     size = torch.linalg.vector_norm(estimate[0], dim=-1).clamp_(min=1e-30)
-    return rows, columns, (unusual / size).log_() - estimate[1]
+    return Scores(rows, columns, (unusual / size).log_() - estimate[1])
 
 
 def _prices(far: Far) -> Tensor:
@@ -101,8 +105,8 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
     clusters, (heads, probes, _) = far.clusters, query.shape
     coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
     estimate = _with_near(near, coarse)
-    scores = linear(*_score_factors(query, clusters, estimate))
-    levels = (query.new_tensor(LADDER) * tolerance).log()
+    scores = linear(*_scores(query, clusters, estimate))
+    levels = (_ladder(query) * tolerance).log()
     refined = (scores.mT[:, :, None] > levels[:, None]).to(query.dtype)  # [N, P, T, C]
 
     # What refining each cluster adds to a probe's sums, as in `routed_sums`.
@@ -128,77 +132,30 @@ def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Tr
     return Trial((tried - exact).square().sum((1, 3)), exact.square().sum((1, 3)), cost.clamp(max=1).mean(1))
 
 
-@torch.no_grad()
-def _route(
-    query: Tensor, far: Far, estimate: Partial, thresholds: Tensor, budget: int | None, fallback: bool
-) -> tuple[Routes, Tensor, Tensor]:
-    """The routes; and for each query [N, Lq] whether exact attention is cheaper, and how many keys it refines."""
-    clusters, length = far.clusters, query.shape[1]
-    rows, columns, offsets = _score_factors(query, clusters, estimate)
-    offsets -= thresholds.clamp(min=1e-30).log()[:, None]
-    charges = torch.stack([_prices(far), clusters.sizes.to(query.dtype)], 1)
-    queries, counts, dear, refined = [], [], [], []
-    for heads in spans(len(query), max(tile_elements(query.device) // (length * rows.shape[1]), 1)):
-        scores = linear(rows[heads], columns[heads], offsets[heads])
-        if budget is not None:
-            scores -= _budget_cut(scores, charges[heads, 1:], budget)
-        chosen = scores.gt_(0)
-        cost, keys = (charges[heads] @ chosen).unbind(1)
-        dear.append(cost > (far.key.shape[1] if fallback else math.inf))
-        if fallback and dear[-1].any():
-            chosen *= ~dear[-1][:, None]
-        if len(chosen) == 1:  # nonzero slows with every dimension
-            queries.append(chosen[0].nonzero()[:, 1] + heads.start * length)
-        else:
-            head, _, position = chosen.nonzero().unbind(1)
-            queries.append(position + (head + heads.start) * length)
-        counts.append(chosen.sum(2).long())
-        refined.append(keys)
-    return Routes(torch.cat(queries), torch.cat(counts), clusters.sizes), torch.cat(dear), torch.cat(refined)
-
-
-def _budget_cut(scores: Tensor, sizes: Tensor, budget: int) -> Tensor:
-    """[N, 1, Lq]: how far to raise each query's threshold for its clusters to hold at most `budget` keys."""
-    chosen = torch.empty_like(scores)
-    low = torch.zeros_like(scores[:, :1])
-    high = torch.where(sizes @ torch.gt(scores, low, out=chosen) > budget, scores.amax(1, keepdim=True), low)
-    for _ in range(10):  # bisection, as sorting the scores would take longer than the attention
-        middle = (low + high) / 2
-        over = sizes @ torch.gt(scores, middle, out=chosen) > budget
-        low, high = torch.where(over, middle, low), torch.where(over, high, middle)
-    return high
-
-
 def attend_far(
-    query: Tensor,
-    near: Partial | None,
-    far: Far,
-    thresholds: Tensor,
-    *,
-    budget: int | None,
-    fallback: bool,
-    usage: Usage | None,
+    call: Call, query: Tensor, near: Partial | None, far: Far, thresholds: Tensor, budget: int | None, fallback: bool
 ) -> Tensor:
     """The output over the `near` keys, already attended, and the far ones. No query affects another's."""
-    clusters, length = far.clusters, far.key.shape[1]
+    clusters, length, triton = far.clusters, far.key.shape[1], gpu.chosen(call.backend, query, far.value)
     coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
     with torch.no_grad():
-        routes, exact, refined = _route(query, far, _with_near(near, coarse), thresholds, budget, fallback)
+        scores = _scores(query, clusters, _with_near(near, coarse))
+        scores.offsets.sub_(thresholds.clamp(min=1e-30).log()[:, None])
+        limit = length if fallback else math.inf  # beyond it, exact attention is cheaper
+        routes, exact, refined = choose(scores, _prices(far), clusters.sizes, budget, limit, triton)
+        del scores
     shift = coarse[1].detach()
-    sums, totals = routed_sums(query, far.table, shift, routes)
+    sums, totals = routed_sums(query, far.table, clusters.sizes, shift, routes, half=call.query.element_size() < 4)
     weight = (coarse[1] - shift).exp()  # one, with a gradient
     totals = totals + weight
     # Out of range, a total shows that the sums have saturated or that rounding has swamped them.
     exact |= (totals > SATURATED) | (totals < 0.1)
     totals = totals.masked_fill(exact, 1)
-    out, lse = torch.addcmul(sums, coarse[0], weight[..., None]).div_(totals[..., None]), shift + totals.log()
-    for n in exact.any(1).nonzero()[:, 0].tolist():
-        rows = exact[n].nonzero()[:, 0]
-        part = _attend(query[n, None, rows], far.key[n, None], far.value[n, None])
-        out[n, rows], lse[n, rows] = part[0][0], part[1][0]
-    if usage is not None:
+    result = torch.addcmul(sums, coarse[0], weight[..., None]).div_(totals[..., None]), shift + totals.log()
+    result = exact_where(exact, query, far.key, far.value, result, triton)
+    if (usage := call.usage) is not None:
         usage.queries += exact.numel()
         usage.exact_queries += int(exact.sum())
         usage.keys += int(torch.where(exact, length, refined.long() + clusters.sizes.shape[1]).sum())
         usage.visible_keys += exact.numel() * length
-    return _with_near(near, (out, lse))[0]
+    return _with_near(near, result)[0]

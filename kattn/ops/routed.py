@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kattn.ops.attend import Partial, attend
 from kattn.ops.groups import add_rows
-from kattn.ops.runtime import LOG2E, tile_elements
+from kattn.ops.routes import Pairs, Routes
+from kattn.ops.runtime import CEILING, LOG2E, tile_elements
 
-_CEILING = 64.0  # bits
-SATURATED = 2 ** (_CEILING - 1)
+SATURATED = 2 ** (CEILING - 1)
 """A query whose weight reaches this has met a key too far above its shift, and its sums mean nothing."""
 
 
@@ -27,27 +28,44 @@ class Table(NamedTuple):
     bias: Tensor  # [N, L + C]; zero for a member
 
 
-class Routes(NamedTuple):
-    queries: Tensor  # [pairs]: indices into N · Lq, cluster after cluster
-    counts: Tensor  # [N, C]: the pairs of each cluster
-    sizes: Tensor  # [N, C]: its members; the table may hold further clusters
-
-
 def landmark_rows(sizes: Tensor, table: Table) -> Tensor:
     """[N, C]: where each cluster starts in the flattened table."""
     heads = torch.arange(len(sizes), device=sizes.device)[:, None]
     return (sizes + 1).cumsum(1) - (sizes + 1) + heads * table.bias.shape[1]
 
 
-def routed_sums(query: Tensor, table: Table, shift: Tensor, routes: Routes) -> tuple[Tensor, Tensor]:
+def routed_sums(
+    query: Tensor, table: Table, sizes: Tensor, shift: Tensor, routes: Routes, *, half: bool
+) -> tuple[Tensor, Tensor]:
     """Σ w v [N, Lq, Dv] and Σ w [N, Lq], with w = exp(q·k + bias - shift), over routed keys less their landmarks.
 
-    `shift` [N, Lq] is a constant. The backward pass recomputes the tiles from the routes.
+    `sizes` [N, C] counts each cluster's members; the table may hold further clusters. `shift` [N, Lq] is a constant.
+    `half` says that the tokens came in half precision. The backward pass recomputes the tiles from the routes.
     """
-    flat = (x.flatten(0, 1) for x in (query, *table, shift))
-    firsts = landmark_rows(routes.sizes, table).flatten()
-    sums, totals = _Routed.apply(*flat, routes.queries.int(), routes.counts.flatten(), firsts, routes.sizes.flatten())
+    flat = [x.flatten(0, 1) for x in (query, *table, shift)]
+    clusters = landmark_rows(sizes, table).flatten(), sizes.flatten()
+    if isinstance(routes, Pairs):
+        sums, totals = _Routed.apply(*flat, routes.queries.int(), routes.counts.flatten(), *clusters)
+    else:
+        from kattn.ops.gpu.routed import Routed
+
+        sums, totals = Routed.apply(half, *flat, routes, *clusters)
     return sums.unflatten(0, shift.shape), totals.view_as(shift)
+
+
+def exact_where(needed: Tensor, query: Tensor, key: Tensor, value: Tensor, result: Partial, triton: bool) -> Partial:
+    """`result`, which may be overwritten, with exact attention for the few `needed` [N, Lq] of its queries."""
+    out, lse = result
+    if triton:
+        from kattn.ops.gpu.attend import Some
+
+        exact = Some.apply(query[None], key[None], value[None], needed)
+        return torch.where(needed[..., None], exact[0][0], out), torch.where(needed, exact[1][0], lse)
+    for n in needed.any(1).nonzero()[:, 0].tolist():
+        rows = needed[n].nonzero()[:, 0]
+        exact = attend(query[n, rows][None, None], key[n, None, None], value[n, None, None], scale=1.0)
+        out[n, rows], lse[n, rows] = exact[0][0, 0], exact[1][0, 0]
+    return out, lse
 
 
 class _Tiles(NamedTuple):
@@ -114,7 +132,7 @@ def _tiles(
         torch.index_select(key, 0, columns, out=keys.flatten(0, 1))
         torch.index_select(value, 0, columns, out=values.flatten(0, 1))
         torch.sub(offsets[:, :, None], shifts[batch, None], out=weights)
-        weights.baddbmm_(keys, queries.mT, alpha=LOG2E).clamp_(max=_CEILING).exp2_()[:, 0].neg_()
+        weights.baddbmm_(keys, queries.mT, alpha=LOG2E).clamp_(max=CEILING).exp2_()[:, 0].neg_()
         yield _Tiles(flat_rows, columns, queries, keys, values, weights, spare)
 
 

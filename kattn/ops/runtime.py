@@ -9,6 +9,7 @@ from torch import Tensor
 
 LOG2E = 1.4426950408889634  # exp2 is about three times as fast as exp on CPUs
 HEADROOM = 56.0  # bits that a scan's features may rise above their level; fp32 has as much again for sums
+CEILING = 64.0  # bits above its query's shift at which a routed key's weight is capped
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,4 +1,7 @@
-"""Triton kernels behind `attend` and `scan`. This module says when they run; only the others import Triton."""
+"""Triton kernels behind `attend`, `scan`, `choose` and `routed_sums`.
+
+This module says when they run; only the others import Triton.
+"""
 
 import importlib.util
 import os
