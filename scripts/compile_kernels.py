@@ -52,7 +52,7 @@ def spilled_bytes(kernel: Any) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16"])
     parser.add_argument("--dims", nargs="+", type=int, default=[32, 64, 128])
     arguments, failed = parser.parse_args(), False
     for capability, dtype, dim in itertools.product(arguments.capabilities, arguments.dtypes, arguments.dims):

@@ -1,4 +1,4 @@
-"""PyPI's performer-pytorch and nystrom-attention, set up to do the attention and nothing else."""
+"""PyPI's performer-pytorch, nystrom-attention and fla-core, set up to do the attention and nothing else."""
 
 import contextlib
 import importlib.util
@@ -24,6 +24,8 @@ class Peer(NamedTuple):
 def peer_for(method: kattn.Method, tensors: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool) -> Peer | None:
     query, key, value = tensors
     _, heads, length, dim = query.shape
+    if isinstance(method, kattn.Performer) and is_causal and query.is_cuda and importlib.util.find_spec("fla"):
+        return _chunked(method, tensors, mask)
     if isinstance(method, kattn.Performer) and importlib.util.find_spec("performer_pytorch"):
         from performer_pytorch import FastAttention
 
@@ -52,3 +54,21 @@ def peer_for(method: kattn.Method, tensors: tuple[Tensor, ...], mask: Tensor | N
 
         return Peer("nystrom-attention", (packed,), run)
     return None
+
+
+def _chunked(method: kattn.Performer, tensors: tuple[Tensor, ...], mask: Tensor | None) -> Peer:
+    """flash-linear-attention on the same features, with no stabiliser for the keys: random tokens need none."""
+    from fla.ops.linear_attn import chunk_linear_attn
+
+    query, key, value = inputs = tuple(
+        x.detach().transpose(1, 2).contiguous().requires_grad_(x.requires_grad) for x in tensors
+    )
+    scale = query.shape[3] ** -0.5
+    projections = method.draw(query.shape[3]).to(query).T * scale**0.5
+
+    def run() -> Tensor:
+        keys = (key @ projections - key.square().sum(-1, keepdim=True) * (scale / 2)).exp()
+        keys = keys if mask is None else keys * mask[:, :, None, None]
+        return chunk_linear_attn((query @ projections).softmax(-1), keys, value, scale=1.0)[0].transpose(1, 2)
+
+    return Peer("flash-linear-attention", inputs, run)

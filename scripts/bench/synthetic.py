@@ -1,14 +1,17 @@
-"""Performer and Nystrom on random tensors, whose contents do not affect their speed."""
+"""The methods on random tensors. Only Refined's speed depends on the contents; it gets tokens around 256 topics."""
 
 import argparse
+import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kattn
 from bench.peers import peer_for
@@ -23,6 +26,8 @@ CASES = {
     "causal-windowed": (kattn.Performer(64, window=256), True),
     "sampled": (kattn.Performer(map="sampled"), False),
     "kmeans": (kattn.Nystrom(choice="kmeans", solve="ridge"), False),
+    "refined": (kattn.Refined(fallback=False), False),
+    "causal-refined": (kattn.Refined(fallback=False), True),
 }
 
 
@@ -93,6 +98,9 @@ def _runners(
 ) -> dict[str, Callable[[], Any]]:
     shape, device = (arguments.batch, arguments.heads, length, arguments.dim), arguments.device
     *tensors, grad = (torch.randn(shape, device=device, dtype=getattr(torch, arguments.dtype)) for _ in range(4))
+    if isinstance(method, kattn.Refined):
+        topics = torch.randint(min(256, length), (length,), device=device)
+        tensors = [x[:, :, topics] + 0.3 * torch.randn_like(x) for x in tensors]
     inputs = tuple(x.requires_grad_(training) for x in tensors)
 
     def step(forward: Callable[[], Tensor], leaves: tuple[Tensor, ...] = inputs) -> Callable[[], Any]:
@@ -106,5 +114,16 @@ def _runners(
         if str(method) == method.name and (peer := peer_for(method, inputs, mask, is_causal)):
             runners["peer" + suffix] = step(peer.run, peer.inputs)
     if length <= arguments.longest_sdpa or device.type != "cpu":
-        runners["sdpa"] = step(functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=is_causal))
+        sdpa = step(functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=is_causal))
+        runners["sdpa"] = sdpa if device.type == "cpu" else _on_fastest_backend(sdpa, device)
     return runners
+
+
+def _on_fastest_backend(sdpa: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    runners, seconds = {}, {}
+    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        runners[backend.name] = sdpa_kernel(backend)(sdpa)
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # it lacks this case
+            runners[backend.name]()
+            seconds |= race({backend.name: runners[backend.name]}, device, 0.05)
+    return runners[min(seconds, key=seconds.__getitem__)]
