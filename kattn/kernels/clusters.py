@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kattn.kernels.kmeans import kmeans, sample
-from kattn.ops.groups import group_rows, group_sums
+from kattn.ops.groups import group_rows, group_softmax, group_sums
 from kattn.ops.routed import Table
 
 
@@ -57,16 +57,13 @@ def cluster_keys(queries: Tensor, key: Tensor, value: Tensor, count: int) -> tup
         sizes = group_sums(torch.ones_like(labels), labels, count)
 
     logits = (key @ mean.mT)[..., 0]
-    peak = logits.new_zeros(sizes.shape).scatter_reduce_(1, labels, logits.detach(), "amax", include_self=False)
-    weights = (logits - peak.gather(1, labels)).exp()
-    total = group_sums(weights, labels, count).clamp(min=1)
-    weights = weights / total.gather(1, labels)
+    weights, mass = group_softmax(logits, labels, count)
     keys, values = (group_sums(weights[..., None] * x, labels, count) for x in (key, value))
     offsets = key - group_rows(keys, labels)
     spread = torch.linalg.vecdot(offsets @ metric, offsets)
     # Spread raises a cluster's true weight. The cap keeps the landmark safe to subtract from it.
     lift = (0.3 * group_sums(spread * weights, labels, count)).clamp(max=1.5)
-    bias = (peak + total.log() + lift - (keys @ mean.mT)[..., 0]).masked_fill(sizes == 0, -math.inf)
+    bias = (mass + lift - (keys @ mean.mT)[..., 0]).masked_fill(sizes == 0, -math.inf)
 
     with torch.no_grad():
         # A query is unusual if it lies along what the clusters leave out, or where other queries do not.

@@ -12,6 +12,7 @@ from kattn.kernels.functions import rbf
 from kattn.kernels.kmeans import kmeans, metric_root, nearest
 from kattn.kernels.landmarks import CHOICES, pick
 from kattn.kernels.projections import draw_projections
+from kattn.kernels.refit import refit
 from kattn.kernels.segments import Segments
 from kattn.kernels.solves import iterative_pinv, regularised_inverse
 from kattn.methods.base import Call, Heads, Method
@@ -36,8 +37,8 @@ class Nystrom(Method):
 
     Args:
         choice: How landmarks are found: one of `CHOICES`.
-        solve: "iterative" is the paper's. Under "ridge" and "truncated", a landmark stands for the keys nearest to
-            it, with their number and mean value, and the solve only corrects what that leaves.
+        solve: "iterative" is the paper's. Under "ridge" and "truncated", a landmark stands for the tokens nearest to
+            it, with their weight and mean value, and the solve only corrects what that leaves.
         regularisation: The ridge, or the cut-off, as a share of the mean squared singular value.
         seed: Of the choices that are random.
     """
@@ -132,44 +133,55 @@ class Nystrom(Method):
             mean = (values * (sizes / sizes.sum(2, keepdim=True).clamp(min=1))).sum(2, keepdim=True)
             return mean + iterative_pinv(logits.softmax(-1), self.iterations) @ (summary - mean), None
         bias = sizes.clamp(min=1).log()[..., 0]
-        kernel = (logits + bias[:, :, None]).softmax(-1)
+        return self._corrected(logits + bias[:, :, None], summary, values), bias
+
+    def _corrected(self, logits: Tensor, summary: Tensor, values: Tensor) -> Tensor:
+        kernel = logits.softmax(-1)
         gram = kernel @ kernel.mT
-        floor = self.regularisation * gram.diagonal(dim1=2, dim2=3).mean(2)
-        return values + kernel.mT @ (regularised_inverse(gram, self.solve, floor) @ (summary - kernel @ values)), bias
+        floor = self.regularisation * gram.diagonal(dim1=-2, dim2=-1).mean(-1)
+        return values + kernel.mT @ (regularised_inverse(gram, self.solve, floor) @ (summary - kernel @ values))
 
     def _chosen(self, call: Call, shaping: Tensor) -> Tensor:
-        query, key, value = call.query, call.key, call.value
-        marks = self._learned(call, widen(shaping)) if self.learns else self.find(call, widen(shaping))
-        query_marks, key_marks, value_marks, sizes = map(call.by_query_head, marks)
-        summary, _ = attend(query_marks, key, value, scale=call.scale, backend=call.backend)
-        weights, bias = self._solved(query_marks @ key_marks.mT * call.scale, summary, value_marks, sizes)
-        out, _ = attend(query, key_marks, weights, bias, scale=call.scale, backend=call.backend)
-        return _clamp_to_values(out, value, None, None)
+        shaping = widen(shaping)
+        solve = self._plain if self.learns or self.solve == "iterative" else self._refitted
+        out, _ = attend(call.query, *solve(call, shaping), scale=call.scale, backend=call.backend)
+        return _clamp_to_values(out, call.value, None, None)
+
+    def _plain(self, call: Call, shaping: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """A key, a value and a bias for each landmark."""
+        query_marks, key_marks = self._learned(call, shaping) if self.learns else self.find(call, shaping)[:2]
+        key_marks, mean = call.by_query_head(key_marks), call.by_query_head(widen(call.value).mean(2, keepdim=True))
+        summary, _ = attend(query_marks, call.key, call.value, scale=call.scale, backend=call.backend)
+        sizes = torch.ones_like(key_marks[..., :1])
+        return key_marks, *self._solved(query_marks @ key_marks.mT * call.scale, summary, mean * sizes, sizes)
+
+    def _refitted(self, call: Call, shaping: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        marks, _, query_labels, key_labels = self.find(call, shaping)
+        key, value, marks = widen(call.key), widen(call.value), marks * call.scale
+        tensors = (shaping * call.scale, key - key.mean(2, keepdim=True), value, marks, query_labels, key_labels)
+        found = refit(*(call.by_query_head(x).flatten(0, 1) for x in tensors))
+        summary, keys, values, bias = (x.unflatten(0, marks.shape[:2]) for x in found)
+        return keys, self._corrected(marks @ keys.mT + bias[:, :, None], summary, values), bias
 
     def _learned(self, call: Call, shaping: Tensor) -> tuple[Tensor, ...]:
         heads, dim = (call.query.shape[1], call.key.shape[1]), call.key.shape[3]
         if call.projections is None:
             call = dataclasses.replace(call, projections=self.draw(dim, 0, heads))
         table = call.given_projections(sum(heads), self.landmarks, dim) / math.sqrt(call.scale)
-        query, key, value = (widen(x).mean(2, keepdim=True) for x in (shaping, call.key, call.value))
-        key_marks = key + table[heads[0] :]
-        sizes = torch.ones_like(key_marks[..., :1])
-        return query + table[: heads[0]], key_marks, value * sizes, sizes
+        return shaping.mean(2, keepdim=True) + table[: heads[0]], widen(call.key).mean(2, keepdim=True) + table[
+            heads[0] :
+        ]
 
     def find(self, call: Call, shaping: Tensor) -> tuple[Tensor, ...]:
-        """Query and key landmarks for a call without masks; the mean value and the number of the keys nearest each."""
-        count, key, value = self.landmarks, widen(call.key), widen(call.value)
+        """Query and key landmarks for a call without masks, then the nearest one for each query and each key."""
+        key, value = widen(call.key), widen(call.value)
         with torch.no_grad():
             # Two queries are close if their logits are. Two keys should have similar values as well.
             grouped = shaping.reshape(*key.shape[:2], -1, key.shape[3])
             query_points = _unit(shaping @ call.by_query_head(metric_root(key)))
             key_points = torch.cat([_unit(key @ metric_root(grouped)), _unit(value)], -1) * 0.5**0.5
-        query_marks, _ = self._marks(shaping, query_points)
-        key_marks, labels = self._marks(key, key_points)
-        value_marks, sizes = group_means(value.flatten(0, 1), labels, count)
-        # A landmark that no key is nearest to stands for the mean value, or the weights would not sum to one.
-        value_marks = torch.where(sizes > 0, value_marks, value.mean(2).flatten(0, 1)[:, None])
-        return query_marks, key_marks, value_marks.unflatten(0, key.shape[:2]), sizes.unflatten(0, key.shape[:2])
+        marks, labels = zip(self._marks(shaping, query_points), self._marks(key, key_points))
+        return *marks, *(x.unflatten(0, (len(key), -1)) for x in labels)
 
     def _marks(self, x: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """Landmarks [B, H, m, D] of `x`, chosen among `points`, and the nearest for each token [B · H, L]."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from kattn.kernels.clusters import Clusters
 from kattn.methods.base import Call
 from kattn.ops import gpu
-from kattn.ops.attend import Partial, attend, merge
+from kattn.ops.attend import Partial, attend_flat, merge
 from kattn.ops.onednn import linear, speedup
 from kattn.ops.routed import SATURATED, Table, exact_where, landmark_rows, routed_sums
 from kattn.ops.routes import Scores, choose
@@ -69,11 +69,6 @@ def scaled_queries(query: Tensor, call: Call) -> Tensor:
     return (widen(query) * call.scale).reshape(call.key.shape[1], -1, query.shape[-1]).contiguous()
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Partial:
-    out, lse = attend(query[None], key[None], value[None], None if bias is None else bias[None], scale=1.0)
-    return out[0], lse[0]
-
-
 def _with_near(near: Partial | None, far: Partial) -> Partial:
     return far if near is None else merge(near, far)
 
@@ -103,7 +98,7 @@ def _prices(far: Far) -> Tensor:
 def probe(query: Tensor, near: Partial | None, far: Far, tolerance: float) -> Trial:
     """Try every threshold on a few queries, at the cost of attending exactly with them."""
     clusters, (heads, probes, _) = far.clusters, query.shape
-    coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
+    coarse = attend_flat(query, clusters.keys, clusters.values, clusters.bias)
     estimate = _with_near(near, coarse)
     scores = linear(*_scores(query, clusters, estimate))
     levels = (_ladder(query) * tolerance).log()
@@ -137,7 +132,7 @@ def attend_far(
 ) -> Tensor:
     """The output over the `near` keys, already attended, and the far ones. No query affects another's."""
     clusters, length, triton = far.clusters, far.key.shape[1], gpu.chosen(call.backend, query, far.value)
-    coarse = _attend(query, clusters.keys, clusters.values, clusters.bias)
+    coarse = attend_flat(query, clusters.keys, clusters.values, clusters.bias)
     with torch.no_grad():
         scores = _scores(query, clusters, _with_near(near, coarse))
         scores.offsets.sub_(thresholds.clamp(min=1e-30).log()[:, None])

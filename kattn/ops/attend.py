@@ -32,6 +32,12 @@ def attend(
     return run(query, key, value, bias, scale, is_causal, backend)
 
 
+def attend_flat(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Partial:
+    """`attend` for heads [N, L, D] with no batch, and queries that come scaled."""
+    out, lse = attend(query[None], key[None], value[None], None if bias is None else bias[None], scale=1.0)
+    return out[0], lse[0]
+
+
 def weigh(logits: Tensor, values: Tensor) -> Partial:
     """`attend` from logits [..., rows, keys] that are already written out."""
     peak = logits.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)

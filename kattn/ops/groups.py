@@ -22,6 +22,14 @@ def group_means(x: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return group_sums(x, labels, count) / sizes.clamp(min=1), sizes
 
 
+def group_softmax(logits: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Weights [N, L] that sum to one in each group, and the groups' log-sum-exps [N, count], zero if empty."""
+    peak = logits.new_zeros(len(logits), count).scatter_reduce_(1, labels, logits.detach(), "amax", include_self=False)
+    weights = (logits - peak.gather(1, labels)).exp()
+    total = group_sums(weights, labels, count).clamp(min=1)
+    return weights / total.gather(1, labels), peak + total.log()
+
+
 def group_rows(table: Tensor, labels: Tensor) -> Tensor:
     """[N, L, ...]: for each of `labels` [N, L], its row of `table` [N, count, ...]."""
     slots = labels + table.shape[1] * torch.arange(len(table), device=table.device)[:, None]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kattn.ops.attend import Partial, attend
+from kattn.ops.attend import Partial, attend_flat
 from kattn.ops.groups import add_rows
 from kattn.ops.routes import Pairs, Routes
 from kattn.ops.runtime import CEILING, LOG2E, tile_elements
@@ -63,8 +63,8 @@ def exact_where(needed: Tensor, query: Tensor, key: Tensor, value: Tensor, resul
         return torch.where(needed[..., None], exact[0][0], out), torch.where(needed, exact[1][0], lse)
     for n in needed.any(1).nonzero()[:, 0].tolist():
         rows = needed[n].nonzero()[:, 0]
-        exact = attend(query[n, rows][None, None], key[n, None, None], value[n, None, None], scale=1.0)
-        out[n, rows], lse[n, rows] = exact[0][0, 0], exact[1][0, 0]
+        exact = attend_flat(query[n, None, rows], key[n, None], value[n, None])
+        out[n, rows], lse[n, rows] = exact[0][0], exact[1][0]
     return out, lse
 
 
