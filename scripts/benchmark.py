@@ -7,10 +7,11 @@ import argparse
 import sys
 
 import torch
-from bench import activations, decoding, distilled, kernels, options, synthetic, training, worst_cases
+from bench import activations, decoding, distilled, kernels, options, sweep, synthetic, training, worst_cases
 
 SUITES = {
     "synthetic": synthetic,
+    "sweep": sweep,
     "activations": activations,
     "worst-cases": worst_cases,
     "training": training,

@@ -37,6 +37,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--dim", type=int, default=64)
+    parser.add_argument("--padding", type=float, default=0.1, help="the share of each row, in the padded columns")
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--backend", default="auto")
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         "ms",
         "vs SDPA",
         "vs peer",
-        "10% padded: time",
+        f"{arguments.padding:.0%} padded: time",
         "vs peer",
         "peak MB",
         "peer's",
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     heading(title, arguments.device, columns)
     for case, training, length in itertools.product(arguments.cases, (False, True), arguments.lengths):
-        runners = _runners(arguments, *CASES[case], length, training)
+        runners = runners_for(arguments, *CASES[case], length, training)
         seconds = race(runners, arguments.device, arguments.patience)
 
         def ratio(slow: str, fast: str, seconds: dict[str, float] = seconds) -> str:
@@ -93,7 +94,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _runners(
+def runners_for(
     arguments: argparse.Namespace, method: kattn.Method, is_causal: bool, length: int, training: bool
 ) -> dict[str, Callable[[], Any]]:
     shape, device = (arguments.batch, arguments.heads, length, arguments.dim), arguments.device
@@ -107,7 +108,7 @@ def _runners(
         return (lambda: torch.autograd.grad(forward(), leaves, grad)) if training else forward
 
     runners = {}
-    padding = (torch.arange(length, device=device) < 0.9 * length).expand(arguments.batch, -1)
+    padding = (torch.arange(length, device=device) < (1 - arguments.padding) * length).expand(arguments.batch, -1)
     for suffix, mask in (("", None), (" padded", padding)):
         options = {"key_mask": mask, "query_mask": mask, "is_causal": is_causal, "backend": arguments.backend}
         runners["ours" + suffix] = step(functools.partial(kattn.attention, *inputs, method, **options))

@@ -3,7 +3,7 @@ import torch
 
 import kattn
 from kattn.kernels.solves import iterative_pinv
-from tests.support import assert_near, gaussian
+from tests.support import assert_near, clustered, error, gaussian
 
 
 def test_exact_with_no_more_keys_than_landmarks(device):
@@ -19,3 +19,15 @@ def test_causal_use_names_the_alternatives():
 def test_the_iteration_converges_to_the_pseudo_inverse():
     matrix = (3 * torch.randn(2, 3, 6, 6, dtype=torch.float64)).softmax(-1)
     assert_near(iterative_pinv(matrix, 30), torch.linalg.pinv(matrix), 1e-6)
+
+
+def test_landmarks_follow_the_keys_that_are_attended_to():
+    query, key, value = clustered(600, topics=40, noise=0.3)
+    pull = torch.randn(16)  # common to the queries, so that a few keys of each cluster get most of its attention
+    tensors = (0.3 * query + 2 * pull, key, value)
+    exact = kattn.attention(*tensors, kattn.Exact())
+    refitted, plain = (
+        error(kattn.attention(*tensors, kattn.Nystrom(16, choice="kmeans", solve=solve)), exact)
+        for solve in ("ridge", "iterative")
+    )
+    assert refitted < 0.6 * plain
