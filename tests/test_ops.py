@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from kattn.ops import onednn, tiled
-from kattn.ops.attend import attend, merge
+from kattn.ops.attend import attend, merge, weigh
+from kattn.ops.groups import group_softmax
 from kattn.ops.window import window_attention
 from tests.support import assert_near, gaussian, with_gradients
 
@@ -80,3 +81,9 @@ def test_window(before, after, length, device):
     )
     for ours, theirs in zip(with_gradients(lambda *x: window_attention(*x, **options) * real, tensors), expected):
         assert_near(ours, theirs)
+
+
+def test_gradients_where_one_logit_has_all_the_weight():
+    logits = torch.tensor([[0.3, -80.0, 1.0]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: weigh(x[:, :2], torch.eye(2, dtype=x.dtype)), logits)
+    assert torch.autograd.gradcheck(lambda x: group_softmax(x, torch.tensor([[0, 0, 2]]), 3), logits)

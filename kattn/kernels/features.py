@@ -100,7 +100,7 @@ def elu(scale: float) -> Explicit:
 
     def logs(x: Tensor) -> Tensor:
         x = x * math.sqrt(scale)
-        return x.clamp(max=0) + x.relu().log1p() - math.log(x.shape[-1]) / 2
+        return torch.where(x > 0, x.relu().log1p(), x) - math.log(x.shape[-1]) / 2
 
     return Explicit(logs, logs)
 

@@ -43,7 +43,7 @@ def weigh(logits: Tensor, values: Tensor) -> Partial:
     peak = logits.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
     weights = (logits - peak).exp()
     total = weights.sum(-1, keepdim=True)
-    safe_total = total.clamp(min=1)
+    safe_total = torch.where(total == 0, 1, total)
     return weights @ values / safe_total, torch.where(total == 0, -math.inf, peak + safe_total.log())[..., 0]
 
 

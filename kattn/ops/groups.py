@@ -26,7 +26,8 @@ def group_softmax(logits: Tensor, labels: Tensor, count: int) -> tuple[Tensor, T
     """Weights [N, L] that sum to one in each group, and the groups' log-sum-exps [N, count], zero if empty."""
     peak = logits.new_zeros(len(logits), count).scatter_reduce_(1, labels, logits.detach(), "amax", include_self=False)
     weights = (logits - peak.gather(1, labels)).exp()
-    total = group_sums(weights, labels, count).clamp(min=1)
+    total = group_sums(weights, labels, count)
+    total = torch.where(total == 0, 1, total)
     return weights / total.gather(1, labels), peak + total.log()
 
 

@@ -138,10 +138,9 @@ def test_two_processes_give_the_single_processs_result(settings, options):
 
 
 KILLED = """
-import os, signal, sys
+import os, pkgutil, signal, sys
 from kattn.cli import main
-from kattn.train import run
-owner, name, calls = getattr(run, sys.argv[1]), sys.argv[2], iter(range(int(sys.argv[3]) - 1))
+owner, name, calls = pkgutil.resolve_name("kattn.train." + sys.argv[1]), sys.argv[2], iter(range(int(sys.argv[3]) - 1))
 original = getattr(owner, name)
 def doomed(*args):
     if next(calls, None) is None:
@@ -154,7 +153,7 @@ main(sys.argv[4:])
 
 def test_a_run_killed_again_and_again_ends_with_the_same_weights():
     # Before any checkpoint, inside writing one, between two, and before the test.
-    for moment in ["_Run _step 2", "_Run _keep_best 2", "Folder tidy 2", "_Run _test 1"]:
+    for moment in ["loop:Loop _step 2", "loop:Loop _keep_best 2", "folder:Folder tidy 2", "run _test 1"]:
         command = [sys.executable, "-c", KILLED, *moment.split(), "train", *LANGUAGE, "--output", "killed", "--resume"]
         assert subprocess.run(command, env=ENVIRONMENT, check=False).returncode == -signal.SIGKILL
     resumed, unbroken = train(*LANGUAGE, "--resume", output="killed"), train(*LANGUAGE)
