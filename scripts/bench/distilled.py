@@ -27,7 +27,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--recall", type=int, default=20, help="numbers to plant")
-    parser.add_argument("--only", nargs="+", choices=_ROWS, default=_ROWS)
+    parser.add_argument("--only", nargs="*", choices=_ROWS, default=_ROWS)
+    parser.add_argument("--also", nargs="+", default=[], metavar="DIR", help="other saved models, such as with LoRA")
 
 
 @torch.no_grad()
@@ -43,7 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     tasks = [choose_task(model, {"input_ids": torch.from_numpy(ids)[None]}, None) for ids in rows]
     probe = RecallProbe(torch.from_numpy(rows[0]), tokenizer, arguments.recall) if arguments.recall else None
     heading(f"{method} and {plain}", model.device, ["model", "perplexity", "recalled", "perplexity by row"])
-    for name in arguments.only:
+    rivals |= {name: samples.load_model(name) for name in arguments.also}
+    for name in (*arguments.only, *arguments.also):
         losses = [float(task.run(rivals[name])[1].mean()) for task in tasks]
         recalled = f"{int(probe.run(rivals[name]).sum())} of {arguments.recall}" if probe else ""
         row([name, f"{math.exp(fmean(losses)):.3f}", recalled, " ".join(f"{math.exp(x):.1f}" for x in losses)])
