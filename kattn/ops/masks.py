@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kattn.ops import ranks
+from kattn.ops.groups import group_rows
 from kattn.ops.runtime import can_branch, wide
 
 # Rows with a smaller norm vanish exactly under a weight of zero, forward and backward.
@@ -94,4 +95,7 @@ def real_first(mask: Tensor) -> Tensor:
 
 def take_tokens(x: Tensor, positions: Tensor) -> Tensor:
     """Rows `positions` [B, N] of `x` [B, H, L, D]."""
+    if can_branch(x):  # on a CPU this gradient is many times as fast; on a GPU its order of adding would vary
+        labels = positions.expand(len(x), -1).repeat_interleave(x.shape[1], 0)
+        return group_rows(x.flatten(0, 1), labels).unflatten(0, x.shape[:2])
     return x[torch.arange(x.shape[0], device=x.device)[:, None], :, positions].transpose(1, 2)

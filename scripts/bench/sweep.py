@@ -28,12 +28,13 @@ _SHAPES = [  # batch, heads, tokens, head size, dtype, share of padding
     (4, 4, 2049, 48, "float32", 0.8),
     (1, 6, 3001, 64, "bfloat16", 0),
 ]
+_CASES = [case for case in CASES if "refined" not in case]  # its speed needs a model's real activations
 _ENCODER, _DECODER = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=_CASES)
     parser.add_argument("--patience", type=float, default=0.3, help="seconds to spend on each timing")
 
 
@@ -68,7 +69,7 @@ def _layer(arguments: argparse.Namespace) -> None:
     def step(layer: nn.Module, x: torch.Tensor, is_causal: bool) -> None:
         layer(x, is_causal=is_causal)[0].sum().backward()
 
-    for case in (case for case in arguments.cases if "refined" not in case):  # its speed needs real activations
+    for case in arguments.cases:
         (method, is_causal), cells = CASES[case], []
         for shape in shapes:
             x, layers = torch.randn(*shape, 384), {m: kattn.Attention(384, 6, m) for m in (method, "exact")}
