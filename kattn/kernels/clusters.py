@@ -15,6 +15,8 @@ from kattn.kernels.kmeans import kmeans, sample
 from kattn.ops.groups import group_rows, group_softmax, group_sums
 from kattn.ops.routed import Table
 
+_BY_CLUSTER = ("keys", "values", "bias", "sizes", "variance", "value_spread")
+
 
 @dataclass(frozen=True)
 class Clusters:
@@ -31,11 +33,13 @@ class Clusters:
 
     @staticmethod
     def joined(parts: list["Clusters"]) -> "Clusters":
-        """The clusters of consecutive keys as one set. The last part describes the queries."""
-        names = ("keys", "values", "bias", "sizes", "variance", "value_spread")
-        return dataclasses.replace(
-            parts[-1], **{name: torch.cat([getattr(part, name) for part in parts], 1) for name in names}
-        )
+        """The clusters of consecutive keys as one set."""
+        joined = {name: torch.cat([getattr(part, name) for part in parts], 1) for name in _BY_CLUSTER}
+        return dataclasses.replace(parts[-1], **joined)
+
+    def first(self, count: int, latest: "Clusters") -> "Clusters":
+        """A view of the first `count`, for the queries that `latest` describes."""
+        return dataclasses.replace(latest, **{name: getattr(self, name)[:, :count] for name in _BY_CLUSTER})
 
 
 def cluster_keys(queries: Tensor, key: Tensor, value: Tensor, count: int) -> tuple[Clusters, Table]:

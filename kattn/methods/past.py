@@ -40,10 +40,12 @@ class Past:
             self._clusters.append(more)
             self._tables.append(table)
         self._tables = [Table(*(torch.cat(column, 1) for column in zip(*self._tables)))]
+        self._joined = Clusters.joined(self._clusters)  # a copy for each chunk would make saved tensors quadratic
 
     def far(self, start: int) -> Far:
         span = slice(self.sinks, start - self.overlap)
-        clusters = Clusters.joined(self._clusters[: start // self.chunk])
+        parts = self._clusters[: start // self.chunk]
+        clusters = self._joined.first(sum(part.sizes.shape[1] for part in parts), parts[-1])
         return Far(self.key[:, span], self.value[:, span], clusters, self._tables[0])
 
     def attend_near(self, query: Tensor, start: int) -> Partial:

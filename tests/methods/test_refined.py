@@ -100,3 +100,18 @@ def test_a_tiny_tolerance_gives_exact_attention(causal, device):
 def test_identical_tokens(causal):
     tensors = [x[:, :, :1].expand(-1, -1, 300, -1) for x in gaussian()]
     assert run(tensors, REFINED, causal)[0] < 1e-5
+
+
+def test_what_a_causal_row_saves_stays_linear_over_many_chunks():
+    def saved_bytes(length):
+        sizes, tensors = {}, [x.requires_grad_() for x in clustered(length, batch=1, heads=1, dim=32)]
+
+        def note(x):
+            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            kattn.attention(*tensors, kattn.Refined(budget=16, chunk=64), is_causal=True)
+        return sum(sizes.values())
+
+    assert saved_bytes(8192) < 4.4 * saved_bytes(2048)
