@@ -7,7 +7,7 @@ import argparse
 import sys
 
 import torch
-from bench import activations, decoding, distilled, kernels, options, sweep, synthetic, training, worst_cases
+from bench import activations, decoding, distilled, kernels, listops, options, sweep, synthetic, training, worst_cases
 
 SUITES = {
     "synthetic": synthetic,
@@ -15,6 +15,7 @@ SUITES = {
     "activations": activations,
     "worst-cases": worst_cases,
     "training": training,
+    "listops": listops,
     "options": options,
     "kernels": kernels,
     "decoding": decoding,
