@@ -84,7 +84,7 @@ def _model(arguments: argparse.Namespace) -> None:
     heading("Converted against stock, on 5,003 tokens; `generate` adds 16", CPU, ["model", "call", "method", "speed"])
     for name, methods in ((_ENCODER, ("refined", "performer", "nystrom")), (_DECODER, ("refined", "performer"))):
         model = samples.load_model(name)
-        ids = samples.load_tokenizer(name)(files.builtin_text()[:40_000], return_tensors="pt").input_ids[:, :5003]
+        ids = samples.text_windows(samples.load_tokenizer(name), files.builtin_text(), 5003)[0]["input_ids"]
         with warnings.catch_warnings(action="ignore"):
             rivals = {"stock": model} | {method: kattn.convert(twin(model), method) for method in methods}
         call = "generate" if name == _DECODER else "forward"
