@@ -38,6 +38,14 @@ def part_length(length: int, others: int, block: int) -> int:
     return ceil_div(ceil_div(length, parts), block) * block
 
 
+def before_hopper() -> bool:
+    """Whether the card's matrix products take both operands from registers, so that large tiles spill."""
+    if triton.knobs.runtime.interpret:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch < 90
+
+
 def on_device(x: Tensor) -> Any:
     elsewhere = x.is_cuda and x.device.index != torch.cuda.current_device()
     return torch.cuda.device(x.device) if elsewhere else contextlib.nullcontext()

@@ -19,6 +19,7 @@ from kattn.ops.gpu.common import (
     DTYPES,
     FLOOR,
     LOG2E,
+    before_hopper,
     ceil_div,
     load_rows,
     merge_parts,
@@ -269,9 +270,10 @@ class _Scan:
             key, torch.addcmul(bias, norms, norms, value=-scale / 2), value, norms.new_ones(()).expand_as(norms)
         )
         (batch, heads, length, dim), features, width = query.shape, len(projections), value.shape[3]
-        roomy = query.dtype == torch.bfloat16 and max(dim, width) <= 64
+        narrow = max(dim, width) <= (32 if before_hopper() else 64)
+        roomy = narrow and query.dtype == torch.bfloat16
         # Blocks of 32 features with chunks of 64 end in an illegal memory access under Triton 3.6 on Hopper.
-        block, chunk = 64 if max(dim, width) <= 64 else 32, 64 if roomy else 32
+        block, chunk = 64 if narrow else 32, 64 if roomy else 32
         self.blocks = ceil_div(features, block)
         part = part_length(length, batch * heads * self.blocks, chunk)
         self.grid = (batch * heads, ceil_div(length, part), self.blocks)
