@@ -62,7 +62,7 @@ def measure(
     batch = as_batch(model, inputs)
     device = next(model.parameters()).device
     own = methods is None and any(not isinstance(status.method, Exact) for status in layer_status(model))
-    chosen = {} if own else _parse(methods, seeds)
+    chosen = {} if own else _parse(methods, seeds, device)
     swept = _swept(chosen) if sweep else chosen
     stock = exact_twin(model)
     if tokenizer is None and "input_ids" in batch and (recall or type(model).__name__.endswith("ForMaskedLM")):
@@ -84,7 +84,7 @@ def measure(
             if not layer.exact_reason(method) and not method.refusal(is_causal=options["is_causal"])
         }
         if own and (mine := mechanisms[layer.path]) is not None and not isinstance(mine.method, Exact):
-            rivals[OWN] = (mine.method, getattr(mine, mine.buffer))
+            rivals[OWN] = (mine.method.approximating(device), getattr(mine, mine.buffer))
         out, seconds = comparison.add(layer.path, (query, key, value), options, exact, rivals)
         overhead += clock(device) - start - seconds
         return out
@@ -133,7 +133,7 @@ def measure_tensors(
     **options: Any,
 ) -> Report:
     """`measure` for one attention call. `options` (`key_mask`, `is_causal`, ...) go to `kattn.attention`."""
-    chosen = _parse(methods, seeds)
+    chosen = _parse(methods, seeds, query.device)
     report = Report(f"query {list(query.shape)}, key {list(key.shape)}, {_name(query.dtype)}", hardware(query.device))
     rivals: dict[str, tuple[Method, Tensor | None]] = {}
     for label, method in (_swept(chosen) if sweep else chosen).items():
@@ -151,13 +151,13 @@ def measure_tensors(
     return _finished(report)
 
 
-def _parse(methods: Methods, seeds: int) -> dict[str, Method]:
+def _parse(methods: Methods, seeds: int, device: torch.device) -> dict[str, Method]:
     if seeds < 1:
         raise ValueError(f"seeds must be at least 1, not {seeds}")
     listed: Any = (
         _DEFAULTS if methods is None else [methods] if isinstance(methods, Method | str | Mapping) else methods
     )
-    parsed = {str(method): method for method in map(parse_method, listed)}
+    parsed = {str(method): method.approximating(device) for method in map(parse_method, listed)}
     if not parsed:
         raise ValueError("methods is empty")
     return parsed
@@ -169,7 +169,7 @@ def _swept(methods: dict[str, Method]) -> dict[str, Method]:
         for method in methods.values()
         for size in _SWEEPS.get(method.size, ())
     ]
-    return methods | {str(method): method for method in others}
+    return methods | {str(method): method for method in others if method not in methods.values()}
 
 
 def _recall_probe(task: Task, tokenizer: Any, count: int) -> RecallProbe | None:

@@ -115,6 +115,10 @@ class Method(ABC):
         """Whether calls of this size, dtype and device are left to exact attention."""
         return False
 
+    def approximating(self, device: torch.device) -> "Method":
+        """What to measure on `device`: the method, less any rule that leaves that whole device to exact attention."""
+        return self
+
     def draw(self, dim: int, index: int = 0, heads: Heads = (1, 1)) -> Tensor | None:
         """The method's `index`-th set of random projections, if it uses any."""
         return None

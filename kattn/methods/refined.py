@@ -77,6 +77,9 @@ class Refined(Method):
             return min(queries * query.shape[1] // key.shape[1], keys) < _worthwhile(query)
         return queries == 0 or keys <= max(64, self.budget or 0)
 
+    def approximating(self, device: torch.device) -> "Refined":
+        return self if device.type == "cpu" or not self._falls_back else dataclasses.replace(self, fallback=False)
+
     def _first_approximated(self, query: Tensor, key: Tensor) -> int:
         if not self._falls_back:
             return self.chunk

@@ -10,7 +10,7 @@ import kattn
 from kattn.measuring.recall import RecallProbe
 from kattn.measuring.resources import peak_bytes
 from tests.hf.models import build, inputs, output, tokenizer
-from tests.support import REFINED, error, gaussian
+from tests.support import REFINED, clustered, error, gaussian
 
 PERFORMER = kattn.Performer(features=16)
 
@@ -160,3 +160,13 @@ def test_the_recall_probe_needs_distant_context():
 def test_bad_requests(family, options, message):
     with pytest.raises(ValueError, match=message):
         kattn.measure(build(family), **{"inputs": inputs(family)} | options)
+
+
+def test_refined_is_measured_approximating_where_it_would_always_run_exactly(monkeypatch):
+    approximating = kattn.Refined.approximating
+    tensors = clustered(300)
+    assert kattn.measure_tensors(*tensors, "refined").summaries["refined"].exact_share == 1
+    monkeypatch.setattr(kattn.Refined, "approximating", lambda self, _: approximating(self, torch.device("cuda")))
+    summary = kattn.measure_tensors(*tensors, "refined").summaries["refined"]
+    assert summary.exact_share < 1
+    assert 0 < summary.error < 0.06
