@@ -103,25 +103,11 @@ _CALLS: dict[str, Any] = {
 def _command(arguments: argparse.Namespace) -> None:
     heading("Commands, with the model already downloaded", CPU, ["command", "seconds"])
     commands = [
-        ["-c", "import kattn"],
-        ["-m", "kattn", "--help"],
-        ["-m", "kattn", "convert", _DECODER, "--output", "DIR"],
-        ["-m", "kattn", "measure", _DECODER, "--length", "1001"],
-        ["-m", "kattn", "train", "configs/smoke.toml", "--output", "DIR"],
-        [
-            "-m",
-            "kattn",
-            "distill",
-            _DECODER,
-            "--data",
-            "docs/*.md",
-            "--length",
-            "501",
-            "--steps",
-            "5",
-            "--output",
-            "DIR",
-        ],
+        "--help",
+        f"convert {_DECODER} --output DIR",
+        f"measure {_DECODER} --length 1001",
+        "train configs/smoke.toml --output DIR",
+        f"distill {_DECODER} --data docs/*.md --length 501 --steps 5 --output DIR",
     ]
     numbers = itertools.count()
     with tempfile.TemporaryDirectory() as folder:
@@ -130,7 +116,7 @@ def _command(arguments: argparse.Namespace) -> None:
             words = [os.path.join(folder, str(next(numbers))) if word == "DIR" else word for word in command]
             subprocess.run([sys.executable, *words], cwd=ROOT, check=True, capture_output=True)
 
-        for command in commands:
+        for command in [["-c", "import kattn"], *(["-m", "kattn", *line.split()] for line in commands)]:
             seconds = race({"": functools.partial(run, command)}, CPU, arguments.patience)[""]
             row([f"`{' '.join(command[1:])}`", f"{seconds:.2f}"])
 

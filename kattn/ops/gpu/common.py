@@ -67,6 +67,12 @@ def load_rows(
 
 
 @triton.jit
+def load_flat(x: tl.tensor, rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    """From a dense tensor, by its flat `rows`."""
+    return load_rows((x, 0, 0, WIDTH), 0, 0, rows, valid, WIDTH, PADDED)
+
+
+@triton.jit
 def store_rows(x: tl.tensor, rows: tl.tensor, valid: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr) -> None:
     """Into a dense tensor, by its flat `rows`."""
     columns = tl.arange(0, block.shape[1])
@@ -112,7 +118,7 @@ def _merge(
         own = tl.load(lses + source, mask=valid, other=0.0) * LOG2E
         risen = tl.maximum(level, own)
         old, new = tl.exp2(level - risen), tl.exp2(own - risen)
-        sums = sums * old[:, None] + load_rows((outs, 0, 0, WIDTH), 0, 0, source, valid, WIDTH, PADDED) * new[:, None]
+        sums = sums * old[:, None] + load_flat(outs, source, valid, WIDTH, PADDED) * new[:, None]
         total, level = total * old + new, risen
         source += count
     store_normalised(out, lse, rows, valid, sums, total, level, WIDTH)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kattn.ops import runtime
-from kattn.ops.gpu.common import LOG2E, ceil_div, load_rows, on_device, padded, store_rows
+from kattn.ops.gpu.common import LOG2E, ceil_div, load_flat, on_device, padded, store_rows
 from kattn.ops.gpu.routes import WORD
 
 CEILING = tl.constexpr(runtime.CEILING)
@@ -29,11 +29,6 @@ def _list(bits: tl.tensor, slots: tl.tensor, cluster: tl.tensor, start: tl.tenso
     tl.store(slots + tl.cumsum(chosen, 0) - 1, places, mask=chosen != 0)
     tl.debug_barrier()
     return tl.sum(chosen)
-
-
-@triton.jit
-def _rows(x: tl.tensor, rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
-    return load_rows((x, 0, 0, WIDTH), 0, 0, rows, valid, WIDTH, PADDED)
 
 
 @triton.jit
@@ -75,22 +70,22 @@ def _by_query(
         count = _list(bits, slots, cluster, tl.program_id(0) % spans * SPAN, queries)
         first, size = tl.load(firsts + n * clusters + cluster), tl.load(sizes + n * clusters + cluster)
         mark = first + tl.arange(0, 1)
-        mark_key, mark_value = _rows(key, mark, mark >= 0, D, DP), _rows(value, mark, mark >= 0, V, VP)
+        mark_key, mark_value = load_flat(key, mark, mark >= 0, D, DP), load_flat(value, mark, mark >= 0, V, VP)
         for done in range(0, count, ROWS):
             real = done + tl.arange(0, ROWS) < count
             rows = n * queries + tl.load(slots + done + tl.arange(0, ROWS), mask=real, other=0)
-            q, level = _rows(query, rows, real, D, DP), tl.load(shift + rows, mask=real, other=float("inf"))
+            q, level = load_flat(query, rows, real, D, DP), tl.load(shift + rows, mask=real, other=float("inf"))
             # In full precision, as it has to cancel the landmark.
             total = -_weights(tl.sum(q * mark_key, 1) + tl.load(bias + first) - level)
             if BACKWARD:
-                grad, grad_total = _rows(sums, rows, real, V, VP), tl.load(totals + rows, mask=real, other=0.0)
+                grad, grad_total = load_flat(sums, rows, real, V, VP), tl.load(totals + rows, mask=real, other=0.0)
                 found = (total * (tl.sum(grad * mark_value, 1) + grad_total))[:, None] * mark_key
             else:
                 found = total[:, None] * mark_value
             for start in range(0, size, COLUMNS):
                 members = start + tl.arange(0, COLUMNS)
                 columns, valid = first + 1 + members, members < size
-                k, v = _rows(key, columns, valid, D, DP), _rows(value, columns, valid, V, VP)
+                k, v = load_flat(key, columns, valid, D, DP), load_flat(value, columns, valid, V, VP)
                 logits = tl.dot(q, k.T, input_precision=PRECISION) - level[:, None]
                 weights = tl.where(valid[None, :], _weights(logits), 0.0)
                 if BACKWARD:
@@ -132,7 +127,7 @@ def _by_cluster(
     for start in range(0, size + 1, COLUMNS):
         members = start + tl.arange(0, COLUMNS)
         columns, valid = first + members, members <= size
-        k, v = _rows(key, columns, valid, D, DP), _rows(value, columns, valid, V, VP)
+        k, v = load_flat(key, columns, valid, D, DP), load_flat(value, columns, valid, V, VP)
         offsets, signs = tl.load(bias + columns, mask=valid, other=-float("inf")), tl.where(members == 0, -1.0, 1.0)
         of_keys, of_values = tl.zeros([COLUMNS, DP], tl.float32), tl.zeros([COLUMNS, VP], tl.float32)
         of_bias = tl.zeros([COLUMNS], tl.float32)
@@ -141,7 +136,7 @@ def _by_cluster(
             for done in range(0, count, ROWS):
                 real = done + tl.arange(0, ROWS) < count
                 rows = n * queries + tl.load(slots + done + tl.arange(0, ROWS), mask=real, other=0)
-                q, grad = _rows(query, rows, real, D, DP), _rows(grad_sums, rows, real, V, VP)
+                q, grad = load_flat(query, rows, real, D, DP), load_flat(grad_sums, rows, real, V, VP)
                 level = tl.load(shift + rows, mask=real, other=float("inf"))
                 logits = tl.dot(k, q.T, input_precision="tf32x3") + offsets[:, None] - level[None, :]
                 weights = _weights(logits) * signs[:, None]

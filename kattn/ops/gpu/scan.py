@@ -21,6 +21,7 @@ from kattn.ops.gpu.common import (
     LOG2E,
     before_hopper,
     ceil_div,
+    load_flat,
     load_rows,
     merge_parts,
     on_device,
@@ -104,7 +105,7 @@ def _begin(
     """Batch row, head, this program's rows of the states [parts, B, H, F], which of them exist, and its projections."""
     head = tl.program_id(0).to(tl.int64)
     mine = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    w = load_rows((projections, 0, 0, D), 0, 0, mine, mine < features, D, DP)
+    w = load_flat(projections, mine, mine < features, D, DP)
     return (
         head // heads,
         head % heads,
@@ -160,11 +161,11 @@ def _accumulate(
     """Replace each part's state by `carried` plus those of the parts before it, and `carried` by the sum of all."""
     rows = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
     valid = rows < count
-    sums = load_rows((carried[0], 0, 0, V), 0, 0, rows, valid, V, VP)
+    sums = load_flat(carried[0], rows, valid, V, VP)
     total, level = tl.load(carried[1] + rows, mask=valid), tl.load(carried[2] + rows, mask=valid)
     slots = rows
     for _ in range(parts):
-        own_sums = load_rows((states[0], 0, 0, V), 0, 0, slots, valid, V, VP)
+        own_sums = load_flat(states[0], slots, valid, V, VP)
         own_total, own_level = tl.load(states[1] + slots, mask=valid), tl.load(states[2] + slots, mask=valid)
         tl.debug_barrier()  # several threads read a row's scalars, and one overwrites them
         store_rows(states[0], slots, valid, sums, V)
@@ -204,7 +205,7 @@ def _sweep(
     GRADIENTS: tl.constexpr,
 ) -> None:
     b, h, slots, exists, w = _begin(projections, heads, features, D, DP, BLOCK)
-    sums = load_rows((states[0], 0, 0, V), 0, 0, slots, exists, V, VP)
+    sums = load_flat(states[0], slots, exists, V, VP)
     total, level = (
         tl.load(states[1] + slots, mask=exists, other=0.0),
         tl.load(states[2] + slots, mask=exists, other=0.0),
