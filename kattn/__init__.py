@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kattn.hf.conversion import convert as convert
-    from kattn.hf.conversion import layer_status as layer_status
-    from kattn.hf.conversion import restore as restore
-    from kattn.hf.loading import from_pretrained as from_pretrained
-    from kattn.kernels.maps import NystromFeatures as NystromFeatures
-    from kattn.kernels.maps import RandomFourierFeatures as RandomFourierFeatures
+    from kattn.backends import backend as backend
+    from kattn.conversion.hf.loading import from_pretrained as from_pretrained
+    from kattn.conversion.plan import convert as convert
+    from kattn.conversion.plan import layer_status as layer_status
+    from kattn.conversion.plan import restore as restore
+    from kattn.featuremaps.maps import NystromFeatures as NystromFeatures
+    from kattn.featuremaps.maps import RandomFourierFeatures as RandomFourierFeatures
     from kattn.measuring.calibration import calibrate as calibrate
     from kattn.measuring.measurement import measure as measure
     from kattn.measuring.measurement import measure_tensors as measure_tensors
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from kattn.train.distillation import distill as distill
 
 _EXPORTS = {
+    "kattn.backends": ["backend"],
     "kattn.methods.base": ["Method", "Usage"],
     "kattn.methods.state": ["CausalState"],
     "kattn.methods.exact": ["Exact"],
@@ -36,13 +38,13 @@ _EXPORTS = {
     "kattn.methods.refined": ["Refined"],
     "kattn.methods.spelling": ["parse_method"],
     "kattn.nn.attention": ["Attention"],
-    "kattn.hf.conversion": ["convert", "layer_status", "restore"],
-    "kattn.hf.loading": ["from_pretrained"],
+    "kattn.conversion.plan": ["convert", "layer_status", "restore"],
+    "kattn.conversion.hf.loading": ["from_pretrained"],
     "kattn.measuring.calibration": ["calibrate"],
     "kattn.measuring.measurement": ["measure", "measure_tensors"],
     "kattn.measuring.report": ["Report"],
     "kattn.train.distillation": ["distill"],
-    "kattn.kernels.maps": ["NystromFeatures", "RandomFourierFeatures"],
+    "kattn.featuremaps.maps": ["NystromFeatures", "RandomFourierFeatures"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -15,7 +15,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import kattn
-from kattn.ops import gpu
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # for one block, from NVIDIA's CUDA programming guide
 MOST_SPILLED = 1024  # bytes a thread: as much again as its registers hold
@@ -34,7 +33,7 @@ def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]
         kernel = run(function, *arguments, **options | {"warmup": True})
         found[kernel.hash] = kernel
 
-    chosen = mock.patch.object(gpu, "chosen", lambda backend, *_: backend == "triton")
+    chosen = mock.patch.dict("os.environ", TRITON_INTERPRET="1")
     with mock.patch.object(triton.JITFunction, "run", compile_only), chosen:
         for method, is_causal in CASES:
             tensors = [torch.randn(1, heads, 2048, dim, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]

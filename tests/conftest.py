@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from kattn.ops import gpu
+import kattn
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may need the network
 if not torch.cuda.is_available():
@@ -17,12 +17,12 @@ ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), re
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU), pytest.param("cuda-triton", marks=ON_GPU)])
-def device(request, monkeypatch):
-    if request.param == "cuda-triton":
-        pytest.importorskip("triton")
-        chosen = gpu.chosen
-        monkeypatch.setattr(gpu, "chosen", lambda _, query, value: query.is_cuda and chosen("triton", query, value))
-    return request.param.partition("-")[0]
+def device(request):
+    device, _, backend = request.param.partition("-")
+    if backend:
+        pytest.importorskip(backend)
+    with kattn.backend(backend or "auto"):
+        yield device
 
 
 @pytest.fixture(autouse=True)

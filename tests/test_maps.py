@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import kattn
-from kattn.kernels.landmarks import CHOICES
-from kattn.kernels.projections import PROJECTIONS
+from kattn.approx.landmarks import CHOICES
+from kattn.approx.projections import PROJECTIONS
 
 X = np.random.default_rng(0).normal(size=(300, 5))
 MAPS = [kattn.RandomFourierFeatures, kattn.NystromFeatures]
@@ -118,7 +118,7 @@ def test_kinds_of_input_and_batches(kind, device, monkeypatch):
         np.testing.assert_allclose(out.double().cpu(), expected, atol=bound)
     assert feature_map.transform(X.astype(np.float32)).dtype == np.float32
     assert feature_map.transform(X[:0]).shape == (0, 20)
-    monkeypatch.setattr("kattn.kernels.mapping.tile_elements", lambda _: 35)
+    monkeypatch.setattr("kattn.featuremaps.mapping.tile_elements", lambda _: 35)
     np.testing.assert_allclose(feature_map.transform(X[::-1])[::-1], expected, atol=1e-9)
     assert torch.autograd.gradcheck(feature_map.transform, torch.from_numpy(X[:9]).requires_grad_(), fast_mode=True)
 

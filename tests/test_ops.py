@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kattn.ops import onednn, tiled
+from kattn.backends.torch import onednn, tiled
 from kattn.ops.attend import attend, merge, weigh
 from kattn.ops.groups import group_softmax
 from kattn.ops.window import window_attention

@@ -101,7 +101,7 @@ def test_routes(budget, limit):
 @pytest.mark.parametrize("method", [REFINED, dataclasses.replace(REFINED, budget=40)], ids=str)
 def test_refined_never_waits_for_the_device(method, causal, monkeypatch):
     """Meta tensors raise if a value is read, or if a shape depends on one."""
-    monkeypatch.setattr("kattn.ops.gpu.chosen", lambda backend, *_: backend == "triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # autocast does not know the device
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())

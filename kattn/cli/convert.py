@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     methods = {pattern: parse_method(spelling) for pattern, spelling in arguments.layer}
     methods.setdefault("*", parse_method(arguments.method or "refined"))
     with common.progress() as progress, warnings.catch_warnings(record=True) as notices:
-        from kattn.hf.conversion import convert, layer_status
+        from kattn.conversion.plan import convert, layer_status
         from kattn.measuring import samples, tables
         from kattn.measuring.calibration import calibrate
 

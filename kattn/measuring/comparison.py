@@ -1,6 +1,5 @@
 """Methods against exact attention on one set of queries, keys and values."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from kattn.measuring.resources import peak_bytes, timed
 from kattn.methods.base import Method, Usage
 from kattn.methods.functional import attention
 from kattn.methods.performer import Performer
-from kattn.ops.runtime import widen
+from kattn.runtime import widen
 
 
 def errors(out: Tensor, reference: Tensor, options: dict[str, Any]) -> tuple[float, list[float]]:
@@ -71,8 +70,8 @@ class Comparison:
             run = functools.partial(attention, *tensors, method, projections=projections, usage=usage, **options)
             out, seconds, peak = cost(label, run)
             found = [errors(out, reference, options)]
-            if isinstance(method, Performer) and projections is None:
-                others = (dataclasses.replace(method, seed=method.seed + n) for n in range(1, self.seeds))
+            if method.reseeded(1) != method and projections is None:
+                others = (method.reseeded(n) for n in range(1, self.seeds))
                 found += [errors(attention(*tensors, other, **options), reference, options) for other in others]
             self.results.append(
                 LayerResult(

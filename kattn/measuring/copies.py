@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kattn.hf.conversion import install, make_plan, mechanism_of, restore
-from kattn.hf.layers import find_layers
+from kattn.conversion.hf.layers import find_layers
+from kattn.conversion.plan import install, make_plan, mechanism_of, restore
 from kattn.methods.exact import Exact
 from kattn.nn.attention import Attention
 from kattn.nn.mechanism import Mechanism

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kattn.hf.conversion import install, layer_status, make_plan, mechanism_of, require_layers
-from kattn.hf.layers import Layer
+from kattn.conversion.hf.layers import Layer
+from kattn.conversion.plan import install, layer_status, make_plan, mechanism_of, require_layers
 from kattn.measuring.comparison import Comparison
 from kattn.measuring.copies import as_batch, exact_twin, observed_twin, twin
 from kattn.measuring.recall import RecallProbe
@@ -18,7 +18,6 @@ from kattn.measuring.resources import clock, hardware, timed
 from kattn.measuring.samples import saved_tokenizer
 from kattn.measuring.tasks import Task, choose_task
 from kattn.methods.base import Method
-from kattn.methods.exact import Exact
 from kattn.methods.functional import attention
 from kattn.methods.spelling import MethodLike, parse_method
 
@@ -61,7 +60,7 @@ def measure(
     layers = require_layers(model)
     batch = as_batch(model, inputs)
     device = next(model.parameters()).device
-    own = methods is None and any(not isinstance(status.method, Exact) for status in layer_status(model))
+    own = methods is None and any(not status.method.is_exact for status in layer_status(model))
     chosen = {} if own else _parse(methods, seeds, device)
     swept = _swept(chosen) if sweep else chosen
     stock = exact_twin(model)
@@ -83,7 +82,7 @@ def measure(
             for label, method in swept.items()
             if not layer.exact_reason(method) and not method.refusal(is_causal=options["is_causal"])
         }
-        if own and (mine := mechanisms[layer.path]) is not None and not isinstance(mine.method, Exact):
+        if own and (mine := mechanisms[layer.path]) is not None and not mine.method.is_exact:
             rivals[OWN] = (mine.method.approximating(device), getattr(mine, mine.buffer))
         out, seconds = comparison.add(layer.path, (query, key, value), options, exact, rivals)
         overhead += clock(device) - start - seconds

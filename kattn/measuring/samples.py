@@ -13,8 +13,8 @@ import transformers
 # In 5.17 the top-level name demands torchvision, which the class itself does without.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from kattn.conversion.hf.loading import from_pretrained, is_converted, known_class
 from kattn.data.files import read_audio
-from kattn.hf.loading import from_pretrained, is_converted, known_class
 
 DEFAULT_LENGTH = 8192
 CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages, so that only the start of a huge file is read

@@ -2,16 +2,18 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kattn import backends
 from kattn.methods.state import CausalState
 from kattn.ops.ranks import Group
-from kattn.ops.runtime import wide, widen
+from kattn.runtime import wide, widen
 
 Heads = tuple[int, int]
 """How many query heads, and how many key heads."""
@@ -41,6 +43,28 @@ class Usage:
         return self.keys / self.visible_keys if self.visible_keys else 1.0
 
 
+class Padding(NamedTuple):
+    """Masks [B, L], each None where it would be all true."""
+
+    keys: Tensor | None = None
+    queries: Tensor | None = None  # those whose output is wanted
+    pooled: Tensor | None = None  # the queries that may shape a landmark or a statistic
+
+
+class Extras(NamedTuple):
+    """Options of `kattn.attention` that only some methods take."""
+
+    projections: Tensor | None = None
+    state: CausalState | None = None
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    usage: Usage | None = None
+    group: Group = None
+
+
+_NO_PADDING, _NO_EXTRAS = Padding(), Extras()
+
+
 @dataclass(frozen=True)
 class Call:
     """Checked, non-empty arguments. Padded slots hold harmless numbers, which must get a weight of zero."""
@@ -49,34 +73,33 @@ class Call:
     key: Tensor
     value: Tensor
     scale: float
-    key_mask: Tensor | None = None
-    query_mask: Tensor | None = None  # queries whose output is wanted
-    pooled_mask: Tensor | None = None  # queries that may shape a landmark or a statistic
     is_causal: bool = False
-    independent_queries: bool = False
-    backend: str = "auto"
-    projections: Tensor | None = None
-    state: CausalState | None = None
-    attn_mask: Tensor | None = None
-    dropout_p: float = 0.0
-    usage: Usage | None = None
-    group: Group = None
+    padding: Padding = _NO_PADDING
+    extras: Extras = _NO_EXTRAS
+
+    def on(self, query: Tensor, key: Tensor, value: Tensor, padding: Padding = _NO_PADDING) -> "Call":
+        """The same options for other tokens."""
+        return Call(query, key, value, self.scale, self.is_causal, padding, self.extras)
+
+    def with_extras(self, **changes: Any) -> "Call":
+        return dataclasses.replace(self, extras=self.extras._replace(**changes))
 
     def by_query_head(self, x: Tensor) -> Tensor:
         copies = self.query.shape[1] // x.shape[1]
         return x if copies == 1 else x.repeat_interleave(copies, 1)
 
     def given_projections(self, *shape: int) -> Tensor:
-        assert self.projections is not None
-        if self.projections.shape != shape:
-            raise ValueError(f"projections must have shape {list(shape)}, not {list(self.projections.shape)}")
+        given = self.extras.projections
+        assert given is not None
+        if given.shape != shape:
+            raise ValueError(f"projections must have shape {list(shape)}, not {list(given.shape)}")
         # A copy, because DDP rewrites buffers in place between a forward pass and its backward pass.
-        is_buffer = torch.is_grad_enabled() and not self.projections.requires_grad
-        return self.projections.to(self.key.device, wide(self.key.dtype), copy=is_buffer)
+        is_buffer = torch.is_grad_enabled() and not given.requires_grad
+        return given.to(self.key.device, wide(self.key.dtype), copy=is_buffer)
 
     def widened(self) -> "Call":
         """In fp32 or wider, except on a GPU, whose kernels accumulate in fp32 themselves."""
-        if self.query.is_cuda or self.backend == "triton":
+        if self.query.is_cuda or backends.current() == "triton":
             return self
         return dataclasses.replace(self, query=widen(self.query), key=widen(self.key), value=widen(self.value))
 
@@ -88,6 +111,8 @@ class Method(ABC):
     name: ClassVar[str]
     size: ClassVar[str] = ""  # the option that trades time for error
     needs_training: ClassVar[bool] = False  # whether it ruins a model that was trained with softmax
+    is_exact: ClassVar[bool] = False  # whether it forms the weights, and so takes `attn_mask` and `dropout_p`
+    keeps_state: ClassVar[bool] = False  # whether a `CausalState` can carry it from call to call
 
     @abstractmethod
     def compute(self, call: Call) -> Tensor:
@@ -97,6 +122,22 @@ class Method(ABC):
     def learns(self) -> bool:
         """Whether what it draws is a starting point for training."""
         return False
+
+    @property
+    def takes_projections(self) -> bool:
+        return self.learns
+
+    def reseeded(self, step: int) -> "Method":
+        """Another draw of a method whose error is worth averaging over seeds."""
+        return self
+
+    def learning(self) -> "Method":
+        """The form of the method that `kattn.distill` trains."""
+        return self
+
+    def start_learning(self, table: Tensor, call: Call) -> None:
+        """If it learns: fit what it drew, in place, to the activations of one unpadded row."""
+        raise NotImplementedError(f"{self} learns nothing")
 
     @property
     def splits(self) -> bool:
@@ -131,11 +172,9 @@ class Method(ABC):
         ]
         return ":".join([self.name, ",".join(changed)]) if changed else self.name
 
-    def _require_integer(self, option: str, least: int) -> None:
+    def _require(self, check: Callable[..., None], option: str, *limits: Any) -> None:
+        """Apply one of `kattn.checks` to an option."""
         value = getattr(self, option)
-        if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**63:
-            raise ValueError(f"{self.name}: {option} must be an integer of at least {least}, not {value!r}")
-
-    def _require_choice(self, option: str, choices: Collection[Any]) -> None:
-        if (value := getattr(self, option)) not in tuple(choices):
-            raise ValueError(f"{self.name}: {option} must be one of {', '.join(map(str, choices))}, not {value!r}")
+        check(f"{self.name}: {option}", value, *limits)
+        if isinstance(value, np.generic):  # options are saved as JSON
+            object.__setattr__(self, option, value.item())

@@ -1,6 +1,5 @@
 """Packed rows: each document runs as a row of its own."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -9,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kattn.methods.base import Call
-from kattn.ops.runtime import eager
+from kattn.methods.base import Call, Padding
+from kattn.runtime import eager
 
 _BUCKET_RATIO = 1.25  # documents this close in length share a padded batch
 
@@ -19,7 +18,7 @@ _BUCKET_RATIO = 1.25  # documents this close in length share a padded batch
 def by_document(run: Callable[[Call], Tensor], call: Call, segment_ids: Tensor) -> Tensor:
     """Tokens of one row with equal ids form a document. The queries are the last positions."""
     batch, length = segment_ids.shape
-    query, query_mask, pooled_mask = call.query, call.query_mask, call.pooled_mask
+    query, query_mask, pooled_mask = call.query, call.padding.queries, call.padding.pooled
     past = length - query.shape[2]
     if past:
         query = F.pad(query, (0, 0, past, 0))
@@ -51,11 +50,11 @@ def by_document(run: Callable[[Call], Tensor], call: Call, segment_ids: Tensor) 
         return [part.transpose(1, 2) for part in split(x.transpose(1, 2).flatten(0, 1).index_select(0, source))]
 
     # Masks that were one object stay one, which methods take as a shortcut.
-    masks = (call.key_mask, query_mask, pooled_mask)
+    masks = (call.padding.keys, query_mask, pooled_mask)
     split_masks = {id(mask): split(real if mask is None else real & mask.flatten()[source]) for mask in masks}
     outs = [
-        run(dataclasses.replace(call, query=q, key=k, value=v, key_mask=km, query_mask=qm, pooled_mask=pm))
-        for q, k, v, km, qm, pm in zip(
+        run(call.on(q, k, v, Padding(*masks)))
+        for q, k, v, *masks in zip(
             *itertools.chain(map(split_tokens, (query, call.key, call.value)), (split_masks[id(m)] for m in masks))
         )
     ]

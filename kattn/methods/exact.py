@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kattn.backends.torch import onednn
 from kattn.methods.base import Call, Method
-from kattn.ops import onednn
 from kattn.ops.attend import attend, merge
 from kattn.ops.masks import mask_to_bias, real_first, take_tokens
-from kattn.ops.runtime import needs_grad
+from kattn.runtime import needs_grad
 
 
 @dataclass(frozen=True)
@@ -19,22 +19,23 @@ class Exact(Method):
     """softmax(scale · Q Kᵀ) V on PyTorch's fused kernels: quadratic time, linear memory."""
 
     name = "exact"
+    is_exact = True
 
     def compute(self, call: Call) -> Tensor:
-        query, key, value, mask = call.query, call.key, call.value, call.key_mask
-        if call.usage is not None:
-            call.usage.add_exact(*_count(call))
+        query, key, value, mask = call.query, call.key, call.value, call.padding.keys
+        if call.extras.usage is not None:
+            call.extras.usage.add_exact(*_count(call))
         past = key.shape[2] - query.shape[2]
         is_causal = call.is_causal and query.shape[2] > 1
-        if call.attn_mask is None and mask is None and self._beats_sdpa(call) and (past == 0 or not is_causal):
+        if call.extras.attn_mask is None and mask is None and self._beats_sdpa(call) and (past == 0 or not is_causal):
             return attend(query, key, value, scale=call.scale, is_causal=is_causal)[0]
-        if call.attn_mask is None and not is_causal:
+        if call.extras.attn_mask is None and not is_causal:
             return _sdpa(call, query, key, value, None if mask is None else mask[:, None, None])
-        if call.attn_mask is None and mask is None and past == 0:
+        if call.extras.attn_mask is None and mask is None and past == 0:
             return _sdpa(call, query, key, value, is_causal=True)
-        if call.attn_mask is not None or call.dropout_p or query.shape[2] <= 64:
+        if call.extras.attn_mask is not None or call.extras.dropout_p or query.shape[2] <= 64:
             return _sdpa(call, query, key, value, _dense_mask(call))
-        if query.is_cuda and past == 0 and mask is not None and call.query_mask is mask:
+        if query.is_cuda and past == 0 and mask is not None and call.padding.queries is mask:
             # With the padding moved behind the real tokens, the fastest kernels apply.
             order = real_first(mask)
             out = _sdpa(call, *(take_tokens(x, order) for x in (query, key, value)), is_causal=True)
@@ -48,7 +49,6 @@ class Exact(Method):
                 None if bias is None else bias[:, :, part],
                 scale=call.scale,
                 is_causal=part.start == past,
-                backend=call.backend,
             )
             for part in (slice(past, None), slice(0, past))[: 2 if past else 1]
         ]
@@ -68,9 +68,11 @@ class FastestExact(Exact):
 def _count(call: Call) -> tuple[int, int]:
     """How many queries are wanted, and how many keys they see in all."""
     batch, heads, queries, _ = call.query.shape
-    real = torch.ones(batch, call.key.shape[2], dtype=torch.bool) if call.key_mask is None else call.key_mask.cpu()
+    real = (
+        torch.ones(batch, call.key.shape[2], dtype=torch.bool) if call.padding.keys is None else call.padding.keys.cpu()
+    )
     seen = real.cumsum(1)[:, -queries:] if call.is_causal else real.sum(1, keepdim=True).expand(batch, queries)
-    seen = seen if call.query_mask is None else seen[call.query_mask.cpu()]
+    seen = seen if call.padding.queries is None else seen[call.padding.queries.cpu()]
     return heads * seen.numel(), heads * int(seen.sum())
 
 
@@ -79,13 +81,13 @@ def _dense_mask(call: Call) -> Tensor:
     allowed = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=call.query.device)
     if call.is_causal:
         allowed = allowed.tril(keys - queries)
-    if call.key_mask is not None:
-        allowed = allowed & call.key_mask[:, None, None]
-    if call.attn_mask is None:
+    if call.padding.keys is not None:
+        allowed = allowed & call.padding.keys[:, None, None]
+    if call.extras.attn_mask is None:
         return allowed
-    if call.attn_mask.dtype == torch.bool:
-        return allowed & call.attn_mask
-    return torch.where(allowed, call.attn_mask.to(call.query.dtype), -math.inf)
+    if call.extras.attn_mask.dtype == torch.bool:
+        return allowed & call.extras.attn_mask
+    return torch.where(allowed, call.extras.attn_mask.to(call.query.dtype), -math.inf)
 
 
 def _sdpa(
@@ -102,7 +104,14 @@ def _sdpa(
     if group > 1 and query.is_cuda and (mask is not None or query.element_size() > 2):
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, call.dropout_p, is_causal, scale=call.scale, enable_gqa=key.shape[1] != query.shape[1]
+        query,
+        key,
+        value,
+        mask,
+        call.extras.dropout_p,
+        is_causal,
+        scale=call.scale,
+        enable_gqa=key.shape[1] != query.shape[1],
     )
     if mask is not None and mask.dtype == torch.bool and query.is_cuda:
         out = torch.where(mask.any(-1, keepdim=True), out, 0)  # cuDNN does not zero a row that sees no key

@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.methods.base import Call, Method, Usage
+from kattn import backends
+from kattn.methods.base import Call, Extras, Method, Padding, Usage
 from kattn.methods.documents import by_document
 from kattn.methods.exact import Exact
-from kattn.methods.performer import Performer
 from kattn.methods.spelling import MethodLike, parse_method
 from kattn.methods.state import CausalState
 from kattn.ops.masks import checked_mask, scrub, true_mask, zero_padding
 from kattn.ops.ranks import Group
-from kattn.ops.runtime import can_branch
-
-BACKENDS = ("auto", "torch", "triton")
+from kattn.runtime import can_branch
 
 
 def attention(
@@ -83,21 +81,14 @@ def attention(
         query,
         key,
         value,
-        scale=query.shape[-1] ** -0.5 if scale is None else scale,
-        key_mask=_drop_if_full(key_mask),
-        query_mask=_drop_if_full(query_mask),
-        pooled_mask=_drop_if_full(pooled_mask),
-        is_causal=is_causal,
-        independent_queries=independent_queries,
-        backend=backend,
-        projections=projections,
-        state=state,
-        attn_mask=attn_mask,
-        dropout_p=dropout_p,
-        usage=usage,
-        group=group,
+        query.shape[-1] ** -0.5 if scale is None else scale,
+        is_causal,
+        Padding(_drop_if_full(key_mask), _drop_if_full(query_mask), _drop_if_full(pooled_mask)),
+        Extras(projections, state, attn_mask, dropout_p, usage, group),
     )
-    _check_options(method, call, segment_ids)
+    _check_options(method, call, segment_ids, independent_queries)
+    if method.exact_reason(independent_queries=independent_queries):
+        method = Exact()
     if group is not None and query.shape[2] == 0:  # the other ranks are waiting for this one
         query, key, value = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (query, key, value))
         hidden = ~true_mask(None, key)
@@ -105,25 +96,26 @@ def attention(
         return attention(query, key, value, method, key_mask=hidden, query_mask=hidden, **options)[:, :, :0]
     if 0 in (*query.shape, *value.shape):
         return query[..., :1] * 0 + (key.sum() + value.sum()).expand(value.shape[-1]) * 0  # keeps the graph whole
-    with torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext():
+    with (
+        torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext(),
+        contextlib.nullcontext() if backend == "auto" else backends.backend(backend),
+    ):
         if segment_ids is not None:
             return by_document(lambda document: _run(method, document), call, segment_ids)
         return _run(method, call)
 
 
 def _run(method: Method, call: Call) -> Tensor:
-    is_whole = call.state is None and call.group is None
-    if method.exact_reason(independent_queries=call.independent_queries) or (
-        is_whole and method.runs_exact(call.query, call.key, is_causal=call.is_causal)
-    ):
+    is_whole = call.extras.state is None and call.extras.group is None
+    if is_whole and method.runs_exact(call.query, call.key, is_causal=call.is_causal):
         method = Exact()
     scrubbed = dataclasses.replace(
         call,
-        query=scrub(call.query, call.pooled_mask, keep_harmless=call.query_mask is not call.pooled_mask),
-        key=scrub(call.key, call.key_mask),
-        value=scrub(call.value, call.key_mask),
+        query=scrub(call.query, call.padding.pooled, keep_harmless=call.padding.queries is not call.padding.pooled),
+        key=scrub(call.key, call.padding.keys),
+        value=scrub(call.value, call.padding.keys),
     )
-    return zero_padding(method.compute(scrubbed).to(call.query.dtype), call.query_mask)
+    return zero_padding(method.compute(scrubbed).to(call.query.dtype), call.padding.queries)
 
 
 def _drop_if_full(mask: Tensor | None) -> Tensor | None:
@@ -150,32 +142,30 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor) -> None:
     )
 
 
-def _check_options(method: Method, call: Call, segment_ids: Tensor | None) -> None:
+def _check_options(method: Method, call: Call, segment_ids: Tensor | None, independent_queries: bool) -> None:
     queries, keys = call.query.shape[2], call.key.shape[2]
     if refusal := method.refusal(is_causal=call.is_causal):
         raise ValueError(refusal)
-    if call.backend not in BACKENDS:
-        raise ValueError(f"unknown backend {call.backend!r}; choose from {', '.join(BACKENDS)}")
     if not 0 < call.scale < math.inf:
         raise ValueError(f"scale must be positive and finite, not {call.scale}")
     if call.is_causal and queries > keys:
         raise ValueError(f"under is_causal the queries are the last positions, but {queries} exceed the {keys} keys")
-    if (call.attn_mask is not None or call.dropout_p) and not isinstance(method, Exact):
+    if (call.extras.attn_mask is not None or call.extras.dropout_p) and not method.is_exact:
         raise ValueError(
             f"{type(method).__name__} never forms the attention weights, so it takes no attn_mask or dropout_p; "
             "use key_mask, segment_ids and is_causal, or Exact"
         )
-    if call.projections is not None and not (isinstance(method, Performer) or method.learns):
+    if call.extras.projections is not None and not method.takes_projections:
         raise ValueError(f"only Performer and learned landmarks take projections, not {method}")
-    if call.group is not None:
+    if call.extras.group is not None:
         if not method.splits:
             raise ValueError(f"{method} cannot run on a split sequence; Performer() and Nystrom() can")
-        if queries != keys or call.independent_queries or call.state is not None or segment_ids is not None:
+        if queries != keys or independent_queries or call.extras.state is not None or segment_ids is not None:
             raise ValueError("a split sequence needs self-attention, with no state and no segment_ids")
-    if call.state is not None and not (isinstance(method, Performer) and call.is_causal and segment_ids is None):
+    if call.extras.state is not None and not (method.keeps_state and call.is_causal and segment_ids is None):
         raise ValueError("a state needs Performer, is_causal=True and no segment_ids")
     if segment_ids is not None:
         if segment_ids.shape != (call.key.shape[0], keys) or segment_ids.is_floating_point():
             raise ValueError(f"segment_ids must be integers of shape {[call.key.shape[0], keys]}")
-        if (queries != keys and not call.is_causal) or call.attn_mask is not None:
+        if (queries != keys and not call.is_causal) or call.extras.attn_mask is not None:
             raise ValueError("segment_ids need self-attention (is_causal, or as many queries as keys) and no attn_mask")

@@ -10,7 +10,6 @@ from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrain
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput, TokenClassifierOutput
 
-from kattn.methods.performer import Performer
 from kattn.methods.spelling import method_table, parse_method
 from kattn.methods.state import CausalState
 from kattn.models.cache import StateLayer, find_cache, held_state
@@ -20,7 +19,7 @@ from kattn.nn.mechanism import Redrawn
 from kattn.nn.positions import token_positions, tokens_before
 from kattn.ops.masks import masked_mean
 from kattn.ops.ranks import Group
-from kattn.ops.runtime import can_branch
+from kattn.runtime import can_branch
 
 POSITIONS = ("learned", "rope", "none")
 FORMAT = 2  # 1 lacks the options added since, whose defaults are what it meant
@@ -230,7 +229,7 @@ class KattnForCausalLM(KattnModel, GenerationMixin):
     ) -> dict[str, Any]:
         cache = find_cache(options.values())
         methods = [layer.mechanism.method for layer in self.modules() if isinstance(layer, Attention)]
-        if cache is None or not all(isinstance(method, Performer) for method in methods):
+        if cache is None or not all(method.keeps_state for method in methods):
             return {"input_ids": input_ids, "attention_mask": attention_mask}
         if held_state(cache, 0) is None:
             cache.layers = [StateLayer(CausalState(), 0) for _ in methods]

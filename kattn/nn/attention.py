@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from kattn.methods.exact import Exact
 from kattn.methods.spelling import MethodLike, parse_method
 from kattn.methods.state import CausalState
 from kattn.nn.mechanism import Mechanism, Redrawn
@@ -178,7 +177,7 @@ class Attention(nn.Module):
                 q = rotate(q, positions[:, k.shape[2] - q.shape[2] :], self.rope_base)
             else:
                 q = rotate(q, token_positions(q.shape[2], None, None, q.device), self.rope_base)
-        if self.training and isinstance(self.mechanism.method, Exact):
+        if self.training and self.mechanism.method.is_exact:
             options["dropout_p"] = self.dropout
         if self.training and isinstance(self.mechanism, Redrawn):
             self.mechanism.follow(self.out_proj)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kattn.ops.runtime import can_branch
+from kattn.runtime import can_branch
 
 _LEVELS = 2**16
 

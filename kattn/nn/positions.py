@@ -9,7 +9,7 @@ from torch import Tensor
 from kattn.methods.state import CausalState
 from kattn.ops import ranks
 from kattn.ops.masks import real_first, take_tokens, true_mask
-from kattn.ops.runtime import can_branch, wide
+from kattn.runtime import can_branch, wide
 
 
 def _document_order(mask: Tensor | None, segment_ids: Tensor | None) -> tuple[Tensor, Tensor]:

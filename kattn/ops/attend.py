@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.ops import fused, gpu, onednn, tiled
-from kattn.ops.runtime import fake_attention, needs_grad, opaque, wide, widen
+from kattn import backends
+from kattn.runtime import fake_attention, needs_grad, opaque, wide
 
 Partial = tuple[Tensor, Tensor]
 """Attention over some of the keys: the output [..., Dv] and its log-sum-exp [...]."""
@@ -21,7 +21,6 @@ def attend(
     *,
     scale: float,
     is_causal: bool = False,
-    backend: str = "auto",
 ) -> Partial:
     """softmax(scale · query keyᵀ + bias) value, in linear memory, differentiable through both results.
 
@@ -29,7 +28,7 @@ def attend(
     A row that sees no key gives zeros and a log-sum-exp of minus infinity. `is_causal` needs Lq == Lk.
     """
     run = _Attend.apply if needs_grad(query, key, value, key if bias is None else bias) else _attend_forward
-    return run(query, key, value, bias, scale, is_causal, backend)
+    return run(query, key, value, bias, scale, is_causal, backends.current())
 
 
 def attend_flat(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Partial:
@@ -65,17 +64,8 @@ def merge(*parts: Partial) -> Partial:
 def _attend_forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, is_causal: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
-    if gpu.chosen(backend, query, value) and not is_causal:
-        from kattn.ops.gpu.attend import forward
-
-        return forward(query, key, value, bias, scale)
-    q, k, v = widen(query), widen(key), widen(value)
-    # A GPU's fused kernel shares out queries, not keys, so a few rows would leave most of the card idle.
-    few_rows = q.is_cuda and q.shape[:3].numel() < 2**14 and k.shape[2] > 4 * q.shape[2]
-    kernel = fused.forward if fused.supports(q, v) and not few_rows else tiled.forward
-    kernel = onednn.forward if onednn.wins(q, k) else kernel
-    out, lse = kernel(q, k, v, bias, scale, is_causal)
-    return out.to(query.dtype), lse
+    kernels = backends.find("attend", backend, query, key, value, is_causal=is_causal)
+    return kernels.forward(query, key, value, bias, scale, is_causal)
 
 
 def _fake_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
@@ -97,16 +87,8 @@ def _attend_backward(
     backend: str,
     wanted: list[bool],
 ) -> list[Tensor]:
-    if gpu.chosen(backend, query, value) and not is_causal:
-        from kattn.ops.gpu.attend import backward
-
-        return backward(query, key, value, bias, out, lse, grad_out, grad_lse, scale, wanted)
-    with torch.autocast(query.device.type, enabled=False):
-        q, k, v = widen(query), widen(key), widen(value)
-        *grads, grad_bias = tiled.backward(
-            q, k, v, bias, widen(out), lse, widen(grad_out), grad_lse, scale, is_causal, wanted
-        )
-    return [grad.to(x.dtype) for grad, x in zip(grads, (query, key, value))] + [grad_bias]
+    kernels = backends.find("attend", backend, query, key, value, is_causal=is_causal, is_backward=True)
+    return kernels.backward(query, key, value, bias, out, lse, grad_out, grad_lse, scale, is_causal, wanted)
 
 
 class _Attend(torch.autograd.Function):

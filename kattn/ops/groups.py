@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-    """total[index] += rows, in place, adding in the same order on every run."""
-    return total.index_put_((index,), rows, accumulate=True) if total.is_cuda else total.index_add_(0, index, rows)
+from kattn.runtime import add_rows
 
 
 def group_sums(x: Tensor, labels: Tensor, count: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kattn.ops.attend import Partial, merge
-from kattn.ops.runtime import eager
+from kattn.runtime import eager
 
 Group = Any
 """A `torch.distributed` process group, or None."""

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from kattn.ops.attend import Partial, attend_flat
-from kattn.ops.groups import add_rows
 from kattn.ops.routes import Pairs, Routes
-from kattn.ops.runtime import CEILING, LOG2E, tile_elements
+from kattn.runtime import CEILING, LOG2E, add_rows, tile_elements
 
 SATURATED = 2 ** (CEILING - 1)
 """A query whose weight reaches this has met a key too far above its shift, and its sums mean nothing."""
@@ -47,7 +46,7 @@ def routed_sums(
     if isinstance(routes, Pairs):
         sums, totals = _Routed.apply(*flat, routes.queries.int(), routes.counts.flatten(), *clusters)
     else:
-        from kattn.ops.gpu.routed import Routed
+        from kattn.backends.triton.routed import Routed
 
         sums, totals = Routed.apply(half, *flat, routes, *clusters)
     return sums.unflatten(0, shift.shape), totals.view_as(shift)
@@ -57,7 +56,7 @@ def exact_where(needed: Tensor, query: Tensor, key: Tensor, value: Tensor, resul
     """`result`, which may be overwritten, with exact attention for the few `needed` [N, Lq] of its queries."""
     out, lse = result
     if triton:
-        from kattn.ops.gpu.attend import Some
+        from kattn.backends.triton.attend import Some
 
         exact = Some.apply(query[None], key[None], value[None], needed)
         return torch.where(needed[..., None], exact[0][0], out), torch.where(needed, exact[1][0], lse)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kattn.ops.onednn import linear
-from kattn.ops.runtime import spans, tile_elements
+from kattn.backends.torch.onednn import linear
+from kattn.runtime import spans, tile_elements
 
 _BISECTIONS = 10  # for a budget, as sorting the scores would take longer than the attention
 
@@ -40,7 +40,7 @@ def choose(
     """
     charges = torch.stack([prices, sizes.to(prices.dtype)], 1)
     if triton:
-        from kattn.ops.gpu.routes import choose_bits
+        from kattn.backends.triton.routes import choose_bits
 
         return choose_bits(*scores, charges, budget, limit, _BISECTIONS)
     length = scores.columns.shape[1]

@@ -1,7 +1,6 @@
 """`distill`: fit a converted model's features to its own exact attention."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import math
 import os
@@ -16,16 +15,14 @@ import torch
 from accelerate import Accelerator
 from tqdm.auto import tqdm
 
+from kattn.conversion.hf.layers import find_layers
+from kattn.conversion.plan import Choice, LayerStatus, install, layer_status, make_plan, mechanism_of, require_layers
 from kattn.data.examples import Data, Examples
 from kattn.data.settings import from_table
 from kattn.data.windows import spread, token_rows
-from kattn.hf.conversion import Choice, LayerStatus, install, layer_status, make_plan, mechanism_of, require_layers
-from kattn.hf.layers import find_layers
 from kattn.measuring.copies import exact_twin, twin
 from kattn.measuring.samples import saved_tokenizer, text_length
 from kattn.measuring.tasks import choose_task
-from kattn.methods.base import Method
-from kattn.methods.nystrom import Nystrom
 from kattn.methods.performer import Performer
 from kattn.train.config import TrainSettings
 from kattn.train.folder import Folder
@@ -87,7 +84,7 @@ def distill(
     tokenizer = tokenizer or saved_tokenizer(model)
     length = text_length(model.config, length) if length else min(text_length(model.config, None), _LENGTH)
     splits = _splits(model, data, held_out, tokenizer, length, test_rows)
-    learned = [status._replace(method=_learning(status.method)) for status in plan]
+    learned = [status._replace(method=status.method.learning()) for status in plan]
     first, second = (
         _settings(count, rate, batch, seed) for count, rate in ((steps, learning_rate), (lora_steps, lora_rate))
     )
@@ -144,16 +141,10 @@ def _plan(model: Any, method: Choice | None, lora_steps: int) -> list[LayerStatu
     if method is None and all(status.reason == "not converted" for status in plan):
         method = Performer(features=64, window=256 if layers[0].is_causal else 64)
     plan = plan if method is None else make_plan(layers, method)
-    if not any(_learning(status.method).learns or (lora_steps and status.method.needs_training) for status in plan):
+    if not any(status.method.learning().learns or (lora_steps and status.method.needs_training) for status in plan):
         found = "; ".join(dict.fromkeys(status.reason or f"it has {status.method}" for status in plan))
         raise ValueError(f"no layer has a Performer's features or Nystrom's landmarks to learn: {found}")
     return plan
-
-
-def _learning(method: Method) -> Method:
-    if isinstance(method, Performer) and method.features:
-        return dataclasses.replace(method, map="learned", balance=False)
-    return dataclasses.replace(method, choice="learned") if isinstance(method, Nystrom) else method
 
 
 def _splits(model: Any, data: Any, held_out: Any, tokenizer: Any, length: int, test_rows: int) -> Data:

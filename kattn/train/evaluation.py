@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kattn.conversion.hf.layers import Layer
 from kattn.data.examples import IGNORED, Examples
-from kattn.hf.layers import Layer
 from kattn.measuring.comparison import errors
 from kattn.measuring.copies import observed_twin
 from kattn.train.batches import collate

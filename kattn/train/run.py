@@ -11,8 +11,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from kattn.conversion.hf.loading import from_pretrained
 from kattn.data.examples import Data, Examples
-from kattn.hf.loading import from_pretrained
 from kattn.measuring.resources import hardware
 from kattn.methods.spelling import method_table
 from kattn.models.transformer import HEADS, KattnConfig, KattnModel

@@ -1,7 +1,6 @@
 """The two stages of distillation, as jobs for the training loop. They work on twins, and leave the model's weights."""
 
 import dataclasses
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -13,15 +12,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from kattn.conversion.hf.layers import Layer, find_layers
+from kattn.conversion.plan import mechanism_of
 from kattn.data.examples import Data, Examples
-from kattn.hf.conversion import mechanism_of
-from kattn.hf.layers import Layer, find_layers
 from kattn.measuring.copies import exact_twin, observed_twin
 from kattn.measuring.tasks import choose_task
 from kattn.methods.base import Call
-from kattn.methods.nystrom import Nystrom
-from kattn.ops.attend import attend
-from kattn.ops.runtime import widen
+from kattn.runtime import widen
 from kattn.train.batches import collate
 from kattn.train.config import TrainSettings
 from kattn.train.job import Job
@@ -156,33 +153,12 @@ class Features(_Stage):
             if mechanism in fresh:
                 query, key, value = map(widen, tensors)
                 scale = options.get("scale") or query.shape[3] ** -0.5
-                call, table = Call(query, key, value, scale), getattr(mechanism, mechanism.buffer)
-                if isinstance(mechanism.method, Nystrom):
-                    _start_landmarks(table, mechanism.method, call)
-                else:
-                    _start_features(table, call, options["is_causal"])
+                call = Call(query, key, value, scale, options["is_causal"])
+                mechanism.method.start_learning(getattr(mechanism, mechanism.buffer), call)
 
         rows = self.lesson.data.splits["train"]
         longest = max(range(len(rows)), key=lambda n: len(rows.rows[n]))
         self._observe(self.lesson.posed(collate(rows[[longest]], self.device)[0]), visit)
-
-
-def _start_features(table: Tensor, call: Call, is_causal: bool) -> None:
-    """So that the keys outside the window begin with about a tenth of the weight."""
-    query, key, heads = call.query, call.key, call.query.shape[1]
-    key = key if is_causal else key - key.mean(2, keepdim=True)
-    lse = attend(query, key, call.value, scale=call.scale, is_causal=is_causal)[1]
-    query_mean, key_mean = (x.mean(2) * math.sqrt(call.scale) for x in (query, key))
-    table[:, -1, :-1] = torch.cat([query_mean[0], key_mean[0]])
-    table[:heads, -2, :-1] = call.by_query_head(key_mean)[0]
-    table[:heads, -2, -1] = lse[0].mean(1) - 2 - math.log(key.shape[2] / 2 / (table.shape[1] - 2))
-
-
-def _start_landmarks(table: Tensor, method: Nystrom, call: Call) -> None:
-    if call.key.shape[2] > method.landmarks:
-        marks = dataclasses.replace(method, choice="kmeans").find(call, call.query)
-        offsets = [found - x.mean(2, keepdim=True) for found, x in zip(marks, (call.query, call.key))]
-        table.copy_(torch.cat(offsets, 1)[0] * math.sqrt(call.scale))
 
 
 class Adapters(_Stage):

@@ -15,8 +15,8 @@ from torch import Tensor
 import kattn
 from bench.peers import peer_for
 from bench.timing import heading, race, row
+from kattn.conversion.hf.layers import Layer
 from kattn.data import files
-from kattn.hf.layers import Layer
 from kattn.measuring import samples
 from kattn.measuring.comparison import errors, mean_of_values
 from kattn.measuring.copies import observed_twin

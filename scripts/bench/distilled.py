@@ -11,8 +11,8 @@ import torch
 
 import kattn
 from bench.timing import heading, row
+from kattn.conversion.hf.layers import find_layers
 from kattn.data.windows import spread, token_rows
-from kattn.hf.layers import find_layers
 from kattn.measuring import samples
 from kattn.measuring.copies import exact_twin, twin
 from kattn.measuring.recall import RecallProbe

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 import kattn
 from bench.timing import heading, race, row
-from kattn.kernels.landmarks import CHOICES
-from kattn.kernels.projections import PROJECTIONS
+from kattn.approx.landmarks import CHOICES
+from kattn.approx.projections import PROJECTIONS
 
 CPU, SEEDS, SIZES = torch.device("cpu"), range(5), (64, 256, 1024)
 _PAIRS = {"RandomFourierFeatures": "RBFSampler", "NystromFeatures": "Nystroem"}

@@ -15,8 +15,8 @@ import kattn
 from bench.activations import CPU, load
 from bench.peers import peer_for
 from bench.timing import heading, row
-from kattn.hf.layers import Layer
-from kattn.kernels.landmarks import CHOICES
+from kattn.approx.landmarks import CHOICES
+from kattn.conversion.hf.layers import Layer
 from kattn.measuring.comparison import errors, mean_of_values
 from kattn.measuring.copies import observed_twin
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kattn.hf import adapter
+from kattn.conversion.hf import adapter
 
 
 @pytest.fixture(params=["long", "short"])

@@ -7,7 +7,7 @@ import transformers
 from transformers import masking_utils
 
 import kattn
-from kattn.hf import adapter
+from kattn.conversion.hf import adapter
 from tests.hf.models import APPROXIMABLE, DECODERS, ENCODERS, SEQ2SEQS, UNAPPROXIMABLE, build, inputs, output
 from tests.support import REFINED, assert_near, error
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kattn
-from kattn.kernels.solves import iterative_pinv
+from kattn.approx.solves import iterative_pinv
 from tests.support import assert_near, clustered, error, gaussian
 
 

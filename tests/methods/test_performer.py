@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kattn
-from kattn.kernels.projections import PROJECTIONS, draw_projections
+from kattn.approx.projections import PROJECTIONS, draw_projections
 from tests.methods.references import reference
 from tests.support import assert_near, gaussian, with_gradients
 

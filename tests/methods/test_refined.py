@@ -24,7 +24,7 @@ def long_clustered(length=7000):
 @both_directions
 @pytest.mark.parametrize("tolerance", [0.01, 0.04])
 def test_the_error_stays_within_the_tolerance(tolerance, causal, monkeypatch):
-    monkeypatch.setattr("kattn.ops.onednn.FASTER", False)  # or how much runs exactly would depend on the processor
+    monkeypatch.setattr("kattn.backends.torch.onednn.FASTER", False)
     found, usage = run(long_clustered(), kattn.Refined(tolerance), causal)
     assert 1e-5 < found < 1.25 * tolerance
     assert usage.queries == 2 * 7000

@@ -1,0 +1,60 @@
+"""Lloyd's k-means, for a batch of point sets."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kattn.backends.torch.onednn import linear
+from kattn.ops.groups import group_means
+from kattn.runtime import spans, tile_elements
+
+
+def sample(length: int, count: int, device: torch.device, seed: int = 0) -> Tensor:
+    """Up to `count` positions, one at random from each equal stretch: even, yet in step with no pattern."""
+    edges = np.linspace(0, length, min(count, length) + 1).astype(np.int64)
+    places = torch.from_numpy(np.random.default_rng(seed).integers(edges[:-1], edges[1:]))
+    return places.to(device, non_blocking=device.type == "cuda")
+
+
+def metric_root(others: Tensor) -> Tensor:
+    """[..., D, D]: distances between points times this tell how their products with `others` [..., L, D] differ.
+
+    A little of every direction is added, for the sake of the rare one that looks where few others do.
+    """
+    others = others - others.mean(-2, keepdim=True)
+    covariance = others.mT @ others / others.shape[-2]
+    size = 0.3 * covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] + 1e-12
+    return torch.linalg.cholesky_ex(covariance + size * torch.eye(others.shape[-1], device=others.device))[0]
+
+
+@torch.no_grad()
+def kmeans(points: Tensor, count: int, metric: Tensor | None, iterations: int, seed: int = 0) -> Tensor:
+    """Labels [N, L] below `count` for `points` [N, L, D], by the distance (x - c)ᵀ metric (x - c)."""
+    centres = points[:, sample(points.shape[1], count, points.device, seed)]
+    for step in range(iterations - 1):
+        half = points[:, step % 2 :: 2]  # as good as all of them for moving the centres
+        means, sizes = group_means(half, nearest(half, centres, metric), count)
+        centres = torch.where(sizes > 0, means, centres)
+    return nearest(points, centres, metric)
+
+
+@torch.no_grad()
+def nearest(points: Tensor, centres: Tensor, metric: Tensor | None = None) -> Tensor:
+    pulled = centres if metric is None else centres @ metric
+    offsets = torch.linalg.vecdot(pulled, centres).mul_(-0.5)
+    step = max(2 * tile_elements(points.device) // centres.shape[1], 1)
+    labels = points.new_empty(points.shape[:2], dtype=torch.long)
+    for sets in spans(len(points), 1 if points.shape[1] > step // 8 else step // points.shape[1]):
+        for part in spans(points.shape[1], step):
+            labels[sets, part] = _argmax(linear(points[sets, part], pulled[sets], offsets[sets]))
+    return labels
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    count = scores.shape[-1]
+    if scores.device.type != "cpu" or scores.dtype != torch.float32:
+        return scores.argmax(-1)
+    # A CPU's amax is ten times as fast as its argmax, so let each score carry its index in its lowest bits.
+    low = (1 << (count - 1).bit_length()) - 1
+    scores.view(torch.int32).bitwise_and_(~low).bitwise_or_(torch.arange(count, dtype=torch.int32))
+    return (scores.amax(-1).view(torch.int32) & low).clamp_(max=count - 1).long()  # a NaN carries no index

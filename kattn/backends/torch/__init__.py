@@ -1,0 +1,1 @@
+"""The primitives in plain PyTorch. They take any call, on any device."""

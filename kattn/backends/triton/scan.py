@@ -1,0 +1,377 @@
+"""The causal FAVOR+ scan. Features are computed in registers and never written to memory.
+
+One sweep serves the forward pass and both halves of the backward pass. Its *readers* attend, through features, to
+the *writers* at or before them: queries to keys, or for the keys' gradients, in reverse, keys to queries. Each program
+takes one block of features and one part of the sequence, starting from the sum of the parts before it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kattn import runtime
+from kattn.backends.triton.attend import baselines
+from kattn.backends.triton.common import (
+    DTYPES,
+    FLOOR,
+    LOG2E,
+    before_hopper,
+    ceil_div,
+    load_flat,
+    load_rows,
+    merge_parts,
+    on_device,
+    padded,
+    part_length,
+    store_normalised,
+    store_rows,
+    strided,
+)
+
+_HEADROOM = tl.constexpr(runtime.HEADROOM)
+_SIZES = ["heads", "length", "features", "part"]
+
+
+class _Side(NamedTuple):
+    """Tokens in one role. Each has a vector and a scalar, which together extend a value by one column."""
+
+    tokens: Tensor  # [B, H or Hkv, L, D]
+    bias: Tensor  # [B, H or Hkv, L]: added to its log-features
+    vectors: Tensor  # [B, H or Hkv, L, Dv]
+    scalars: Tensor  # [B, H or Hkv, L]
+
+    def pack(self, heads: int) -> tuple[Any, ...]:
+        """Four tensors with their strides, then how many query heads share each head. Flat, as Triton needs."""
+        bias, scalars = ((x, *x.stride()) for x in (self.bias, self.scalars))
+        return *strided(self.tokens), *bias, *strided(self.vectors), *scalars, heads // self.tokens.shape[1]
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Features span more than fp16's range, so there they go through tf32, which has the same precision."""
+    if DTYPE == tl.bfloat16:  # noqa: SIM300
+        return tl.dot(a.to(DTYPE), b.to(DTYPE), acc)
+    elif DTYPE == tl.float16:  # noqa: SIM300
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="tf32")
+    else:
+        return tl.dot(a, b, acc, input_precision="tf32x3")
+
+
+@triton.jit
+def _scalars(
+    x: tl.tuple, b: tl.tensor, h: tl.tensor, tokens: tl.tensor, valid: tl.tensor, other: tl.tensor
+) -> tl.tensor:
+    return tl.load(x[0] + b * x[1] + h * x[2] + tokens * x[3], mask=valid, other=other)
+
+
+@triton.jit
+def _logs(
+    side: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    tokens: tl.tensor,
+    valid: tl.tensor,
+    w: tl.tensor,
+    root: tl.tensor,
+    D: tl.constexpr,
+) -> tl.tensor:
+    x = load_rows(side[0:4], b, h // side[16], tokens, valid, D, w.shape[1])
+    bias = _scalars(side[4:8], b, h // side[16], tokens, valid, -float("inf"))
+    return tl.dot(x, w.T, input_precision="tf32x3") * (root * LOG2E) + bias[:, None] * LOG2E
+
+
+@triton.jit
+def _contents(
+    side: tl.tuple, b: tl.tensor, h: tl.tensor, tokens: tl.tensor, valid: tl.tensor, V: tl.constexpr, VP: tl.constexpr
+) -> tl.tuple:
+    return load_rows(side[8:12], b, h // side[16], tokens, valid, V, VP), _scalars(
+        side[12:16], b, h // side[16], tokens, valid, 0.0
+    )
+
+
+@triton.jit
+def _begin(
+    projections: tl.tensor,
+    heads: tl.tensor,
+    features: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Batch row, head, this program's rows of the states [parts, B, H, F], which of them exist, and its projections."""
+    head = tl.program_id(0).to(tl.int64)
+    mine = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    w = load_flat(projections, mine, mine < features, D, DP)
+    return (
+        head // heads,
+        head % heads,
+        (tl.program_id(1) * tl.num_programs(0) + head) * features + mine,
+        mine < features,
+        w,
+    )
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _summarise(
+    writers: tl.tuple,
+    projections: tl.tensor,
+    states: tl.tuple,
+    root: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    features: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> None:
+    b, h, slots, exists, w = _begin(projections, heads, features, D, DP, BLOCK)
+    level, total = tl.full([BLOCK], FLOOR, tl.float32), tl.zeros([BLOCK], tl.float32)
+    sums = tl.zeros([BLOCK, VP], tl.float32)
+    first = tl.program_id(1) * part
+    for start in range(first, tl.minimum(first + part, length), CHUNK):
+        steps = start + tl.arange(0, CHUNK)
+        tokens, valid = length - 1 - steps if REVERSE else steps, steps < length
+        x = load_rows(writers[0:4], b, h // writers[16], tokens, valid, D, DP)
+        bias = _scalars(writers[4:8], b, h // writers[16], tokens, valid, -float("inf"))
+        logs = tl.dot(w, x.T, input_precision="tf32x3") * (root * LOG2E) + bias[None, :] * LOG2E
+        vectors, scalars = _contents(writers, b, h, tokens, valid, V, VP)
+        risen = tl.maximum(level, tl.max(logs, 1))
+        weights, old = tl.exp2(logs - risen[:, None]), tl.exp2(level - risen)
+        sums = _dot(weights, vectors, sums * old[:, None], DTYPE)
+        total, level = total * old + tl.sum(weights * scalars[None, :], 1), risen
+    store_rows(states[0], slots, exists, sums, V)
+    tl.store(states[1] + slots, total, mask=exists)
+    tl.store(states[2] + slots, level, mask=exists)
+
+
+@triton.jit(do_not_specialize=["parts", "count"])
+def _accumulate(
+    states: tl.tuple, carried: tl.tuple, parts: tl.tensor, count: tl.tensor, V: tl.constexpr, VP: tl.constexpr
+) -> None:
+    """Replace each part's state by `carried` plus those of the parts before it, and `carried` by the sum of all."""
+    rows = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
+    valid = rows < count
+    sums = load_flat(carried[0], rows, valid, V, VP)
+    total, level = tl.load(carried[1] + rows, mask=valid), tl.load(carried[2] + rows, mask=valid)
+    slots = rows
+    for _ in range(parts):
+        own_sums = load_flat(states[0], slots, valid, V, VP)
+        own_total, own_level = tl.load(states[1] + slots, mask=valid), tl.load(states[2] + slots, mask=valid)
+        tl.debug_barrier()  # several threads read a row's scalars, and one overwrites them
+        store_rows(states[0], slots, valid, sums, V)
+        tl.store(states[1] + slots, total, mask=valid)
+        tl.store(states[2] + slots, level, mask=valid)
+        risen = tl.maximum(level, own_level)
+        old, new = tl.exp2(level - risen), tl.exp2(own_level - risen)
+        sums, total, level = sums * old[:, None] + own_sums * new[:, None], total * old + own_total * new, risen
+        slots += count
+    store_rows(carried[0], rows, valid, sums, V)
+    tl.store(carried[1] + rows, total, mask=valid)
+    tl.store(carried[2] + rows, level, mask=valid)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _sweep(
+    readers: tl.tuple,
+    writers: tl.tuple,
+    projections: tl.tensor,
+    states: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    grad: tl.tensor,
+    root: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    features: tl.tensor,
+    part: tl.tensor,
+    D: tl.constexpr,
+    DP: tl.constexpr,
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    REVERSE: tl.constexpr,
+    GRADIENTS: tl.constexpr,
+) -> None:
+    b, h, slots, exists, w = _begin(projections, heads, features, D, DP, BLOCK)
+    sums = load_flat(states[0], slots, exists, V, VP)
+    total, level = (
+        tl.load(states[1] + slots, mask=exists, other=0.0),
+        tl.load(states[2] + slots, mask=exists, other=0.0),
+    )
+    first_row = (tl.program_id(2) * tl.num_programs(0) + b * heads + h) * length
+    offsets = tl.arange(0, CHUNK)
+    start = tl.program_id(1) * part
+    stop = tl.minimum(start + part, length)
+    while start < stop:
+        steps = start + offsets
+        tokens, valid = length - 1 - steps if REVERSE else steps, steps < stop
+        logs = tl.where(exists[None, :], _logs(writers, b, h, tokens, valid, w, root, D), -float("inf"))
+        # The chunk ends before the first writer that rises too far above the level.
+        kept = tl.min(tl.where(tl.max(logs - level[None, :], 1) > _HEADROOM, offsets, CHUNK))
+        if kept == 0:
+            risen = tl.maximum(level, tl.max(tl.where(offsets[:, None] == 0, logs, FLOOR), 0))
+            old = tl.exp2(level - risen)
+            sums, total, level = sums * old[:, None], total * old, risen
+        else:
+            valid = valid & (offsets < kept)
+            written = tl.where(valid[:, None], tl.exp2(logs - level[None, :]), 0.0)
+            vectors, scalars = _contents(writers, b, h, tokens, valid, V, VP)
+            wants = tl.where(
+                exists[None, :], _logs(readers, b, h, tokens, valid, w, root, D) + level[None, :], -float("inf")
+            )
+            visible = offsets[:, None] >= offsets[None, :]
+            if GRADIENTS:  # the log-sum-exp is in the bias, so the weights come out normalised
+                read = tl.exp2(wants)
+                own_vectors, own_scalars = _contents(readers, b, h, tokens, valid, V, VP)
+                pairs = (
+                    tl.dot(own_vectors, vectors.T, input_precision="tf32x3") + own_scalars[:, None] * scalars[None, :]
+                )
+                grad_logs = _dot(own_vectors, sums.T, own_scalars[:, None] * total[None, :], DTYPE)
+                grad_logs = read * _dot(tl.where(visible, pairs, 0.0), written, grad_logs, DTYPE)
+                grad_tokens = _dot(grad_logs, w, None, DTYPE) * root
+                if REVERSE:  # a key's bias holds -|k|² scale / 2
+                    x = load_rows(readers[0:4], b, h // readers[16], tokens, valid, D, DP)
+                    grad_tokens -= x * (tl.sum(grad_logs, 1) * (root * root))[:, None]
+                    weights = tl.where(visible, _dot(read, written.T, None, DTYPE), 0.0)
+                    store_rows(
+                        out, first_row + tokens, valid, _dot(weights, vectors, _dot(read, sums, None, DTYPE), DTYPE), V
+                    )
+                store_rows(grad, first_row + tokens, valid, grad_tokens, D)
+            else:
+                peak = tl.maximum(tl.max(wants, 1), 2 * FLOOR)
+                read = tl.exp2(wants - peak[:, None])
+                weights = tl.where(visible, _dot(read, written.T, None, DTYPE), 0.0)
+                result = _dot(weights, vectors, _dot(read, sums, None, DTYPE), DTYPE)
+                weight = tl.sum(weights, 1) + tl.sum(read * total[None, :], 1)
+                store_normalised(out, lse, first_row + tokens, valid, result, weight, peak, V)
+            sums = _dot(written.T, vectors, sums, DTYPE)
+            total += tl.sum(written * scalars[:, None], 0)
+            start += kept
+
+
+class _Scan:
+    def __init__(
+        self, query: Tensor, key: Tensor, value: Tensor, projections: Tensor, bias: Tensor, scale: float
+    ) -> None:
+        self.query, self.root, self.projections = query, math.sqrt(scale), projections.to(query.dtype).contiguous()
+        norms = torch.linalg.vector_norm(key, dim=-1, dtype=torch.float32)
+        self.keys = _Side(
+            key, torch.addcmul(bias, norms, norms, value=-scale / 2), value, norms.new_ones(()).expand_as(norms)
+        )
+        (batch, heads, length, dim), features, width = query.shape, len(projections), value.shape[3]
+        narrow = max(dim, width) <= (32 if before_hopper() else 64)
+        roomy = narrow and query.dtype == torch.bfloat16
+        # Blocks of 32 features with chunks of 64 end in an illegal memory access under Triton 3.6 on Hopper.
+        block, chunk = 64 if narrow else 32, 64 if roomy else 32
+        self.blocks = ceil_div(features, block)
+        part = part_length(length, batch * heads * self.blocks, chunk)
+        self.grid = (batch * heads, ceil_div(length, part), self.blocks)
+        self.arguments = (
+            heads,
+            length,
+            features,
+            part,
+            dim,
+            padded(dim),
+            width,
+            padded(width),
+            DTYPES[query.dtype],
+            block,
+            chunk,
+        )
+
+    def buffer(self, *width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """One result for each block of features."""
+        return self.query.new_empty(self.blocks, *self.query.shape[:3], *width, dtype=dtype)
+
+    def carried(self, summary: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        """The past as a state for each query head: sums, total and level."""
+        seen, group = weight > -math.inf, self.query.shape[1] // weight.shape[1]
+        state = (summary * seen[..., None], seen.float(), (weight * runtime.LOG2E).clamp(min=FLOOR.value))
+        return tuple(x.contiguous() if group == 1 else x.repeat_interleave(group, 1) for x in state)
+
+    def run(
+        self, readers: _Side, writers: _Side, carried: tuple[Tensor, ...], results: tuple[Tensor, ...], *modes: bool
+    ) -> None:
+        """`modes` are REVERSE and GRADIENTS. `carried` ends as the state after the last writer."""
+        heads, width = self.query.shape[1], carried[0].shape[3]
+        states = tuple(x.new_empty(self.grid[1], *x.shape) for x in carried)
+        packed, count = writers.pack(heads), carried[1].numel()
+        _summarise[self.grid](packed, self.projections, states, self.root, *self.arguments, modes[0])
+        _accumulate[(ceil_div(count, 8),)](states, carried, self.grid[1], count, width, padded(width))
+        _sweep[self.grid](
+            readers.pack(heads), packed, self.projections, states, *results, self.root, *self.arguments, *modes
+        )
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    projections: Tensor,
+    bias: Tensor,
+    summary: Tensor,
+    weight: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    scan = _Scan(query, key, value, projections, bias, scale)
+    outs, lses = scan.buffer(value.shape[3]), scan.buffer(dtype=torch.float32)
+    zeros = bias.new_zeros(()).expand(query.shape[:3])
+    with on_device(query):
+        scan.run(
+            _Side(query, zeros, query, zeros),
+            scan.keys,
+            scan.carried(summary, weight),
+            (outs, lses, outs),
+            False,
+            False,
+        )
+        return merge_parts(outs, lses, query.dtype)
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    projections: Tensor,
+    bias: Tensor,
+    summary: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    learn_projections: bool,
+    scale: float,
+) -> list[Tensor]:
+    """Gradients of query, key, value, summary and weight, and zeros for the projections."""
+    scan = _Scan(query, key, value, projections, bias, scale)
+
+    def by_key_head(x: Tensor) -> Tensor:
+        return x if x.shape[1] == key.shape[1] else x.unflatten(1, (key.shape[1], -1)).sum(2)
+
+    with on_device(query):
+        scalars = baselines(out, grad_out, grad_lse, query.dtype).neg_()
+        queries = _Side(query, torch.where(lse == -math.inf, lse, -lse), grad_out, scalars)
+        of_tokens, of_values = scan.buffer(query.shape[3]), scan.buffer(value.shape[3])
+        scan.run(queries, scan.keys, scan.carried(summary, weight), (of_values, lse, of_tokens), False, True)
+        grad_query = of_tokens.sum(0)
+        sums, total, level = later = scan.carried(summary, torch.full_like(weight, -math.inf))
+        scan.run(scan.keys, queries, later, (of_values, lse, of_tokens), True, True)
+    share = (level / runtime.LOG2E + weight.repeat_interleave(query.shape[1] // key.shape[1], 1)).exp()
+    grad_summary = by_key_head(sums * share[..., None])
+    grad_weight = (grad_summary * summary).sum(-1) + by_key_head(total * share)
+    grad_key, grad_value = by_key_head(of_tokens.sum(0)), by_key_head(of_values.sum(0))
+    return [grad_query, grad_key, grad_value, torch.zeros_like(projections), grad_summary, grad_weight]

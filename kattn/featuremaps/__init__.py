@@ -1,0 +1,1 @@
+"""Feature maps for any kernel, in the manner of scikit-learn."""

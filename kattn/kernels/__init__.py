@@ -1,1 +1,0 @@
-"""The ingredients of kernel approximation: random projections, landmarks and solves."""

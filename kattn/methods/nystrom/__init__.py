@@ -1,0 +1,1 @@
+from kattn.methods.nystrom.method import Nystrom as Nystrom

@@ -1,0 +1,1 @@
+from kattn.methods.performer.method import Performer as Performer

@@ -1,0 +1,1 @@
+from kattn.methods.refined.method import Refined as Refined

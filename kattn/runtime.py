@@ -1,0 +1,109 @@
+"""What the primitives and the backends need to know about where and how they run."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+LOG2E = 1.4426950408889634  # exp2 is about three times as fast as exp on CPUs
+SINKS = 4  # trained decoders park spare weight on their first keys: Xiao et al. 2023, "Attention Sinks"
+HEADROOM = 56.0  # bits that a scan's features may rise above their level; fp32 has as much again for sums
+CEILING = 64.0  # bits above its query's shift at which a routed key's weight is capped
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for sums, biases and log-sum-exps: never less than fp32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(wide(x.dtype))
+
+
+def can_branch(x: Tensor) -> bool:
+    """Whether Python may look at `x` for free: no device to wait for and no graph to break."""
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def tile_elements(device: torch.device) -> int:
+    """The size of a temporary worth making: it stays in a CPU's caches, or keeps an accelerator busy."""
+    return 2**18 * torch.get_num_threads() if device.type == "cpu" else 2**26
+
+
+def spans(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def head_blocks(batch: int, heads: int, most: int) -> Iterator[tuple[slice, slice]]:
+    """Cover a [batch, heads] grid with blocks of at most `most` heads."""
+    most = max(most, 1)
+    return ((rows, part) for rows in spans(batch, max(most // heads, 1)) for part in spans(heads, most))
+
+
+def in_slabs(fn: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Apply `fn` to [B, H, ...] tensors a few heads at a time, and join its results.
+
+    On a CPU, faulting in a fresh full-size temporary costs more than the arithmetic done on it.
+    """
+    first = tensors[0]
+    if not can_branch(first):
+        return fn(*tensors)
+    most = 2 * tile_elements(first.device)
+    for dim in (0, 1):
+        if first.numel() > most and first.shape[dim] > 1:
+            step = max(most * first.shape[dim] // first.numel(), 1)
+            parts = [in_slabs(fn, *slab) for slab in zip(*(x.split(step, dim) for x in tensors))]
+            return tuple(torch.cat(column, dim) for column in zip(*parts))
+    return fn(*tensors)
+
+
+def opaque(fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Make a function with data-dependent loops a single node for torch.compile.
+
+    `fake` gives empty results of the right shapes. Eager calls skip the dispatcher.
+    """
+
+    def decorate(fn: F) -> F:
+        @functools.wraps(fn)
+        def contiguous(*args: Any) -> Any:
+            result = fn(*args)
+            return result.contiguous() if isinstance(result, Tensor) else type(result)(x.contiguous() for x in result)
+
+        op = torch.library.custom_op(f"kattn::{fn.__name__.lstrip('_')}", contiguous, mutates_args=())
+        op.register_fake(fake)
+
+        @functools.wraps(fn)
+        def call(*args: Any) -> Any:
+            return op(*args) if torch.compiler.is_compiling() else fn(*args)
+
+        return cast(F, call)
+
+    return decorate
+
+
+def eager(fn: F) -> F:
+    """Keep torch.compile out of a function whose shapes depend on the data, without importing it up front."""
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> Any:
+        return (torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn)(*args)
+
+    return cast(F, call)
+
+
+def fake_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    rows = query.shape[:-1]
+    return query.new_empty(*rows, value.shape[-1]), query.new_empty(rows, dtype=wide(query.dtype))
+
+
+def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """total[index] += rows, in place, adding in the same order on every run."""
+    return total.index_put_((index,), rows, accumulate=True) if total.is_cuda else total.index_add_(0, index, rows)
