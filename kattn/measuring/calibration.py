@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kattn.conversion.hf.layers import Layer
-from kattn.conversion.plan import LayerStatus, install, make_plan, require_change, require_layers
+from kattn.conversion.layers import Layer, LayerStatus
+from kattn.conversion.plan import install, make_plan, require_change, require_layers
 from kattn.measuring.comparison import errors
 from kattn.measuring.copies import as_batch, observed_twin, twin
 from kattn.measuring.tasks import choose_task

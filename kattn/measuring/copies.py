@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kattn.conversion.hf.layers import find_layers
-from kattn.conversion.plan import install, make_plan, mechanism_of, restore
+from kattn.conversion.plan import find_layers, install, make_plan, restore
 from kattn.methods.exact import Exact
 from kattn.nn.attention import Attention
 from kattn.nn.mechanism import Mechanism
@@ -34,7 +33,7 @@ def observed_twin(model: nn.Module, observer: Callable[..., Tensor]) -> Any:
     model = twin(model)
     install(model, make_plan(find_layers(model), Exact()))
     for layer in find_layers(model):
-        mechanism: Any = mechanism_of(layer)
+        mechanism: Any = layer.mechanism
         mechanism.observer, mechanism.separate = functools.partial(observer, layer), True
     return model
 

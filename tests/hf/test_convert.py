@@ -7,7 +7,7 @@ import transformers
 from transformers import masking_utils
 
 import kattn
-from kattn.conversion.hf import adapter
+from kattn.conversion.hf.masks import Mask
 from tests.hf.models import APPROXIMABLE, DECODERS, ENCODERS, SEQ2SEQS, UNAPPROXIMABLE, build, inputs, output
 from tests.support import REFINED, assert_near, error
 
@@ -150,7 +150,7 @@ def test_the_default_is_refined_and_leaves_short_inputs_exact():
 @pytest.mark.parametrize("method", [PERFORMER, kattn.Refined()], ids=str)
 def test_no_dense_mask_is_built(family, method, monkeypatch):
     model = kattn.convert(build(family), method)
-    monkeypatch.setattr(adapter.Mask, "dense", lambda *_: pytest.fail("built a dense mask"))
+    monkeypatch.setattr(Mask, "dense", lambda *_: pytest.fail("built a dense mask"))
     assert output(model, inputs(family, "right", length=600)).isfinite().all()
 
 
@@ -193,9 +193,9 @@ def test_status_says_why_a_layer_stays_exact(family, method, reasons):
     [
         ("mpnet", None, "no layer that uses"),
         ("gpt2", NYSTROM, "use Refined, Performer or Exact"),
-        ("mistral_window", None, "sliding window"),
-        ("gemma2", None, "soft-caps"),
-        ("gpt_oss", None, "sinks"),
+        ("mistral_window", PERFORMER, "sliding window"),
+        ("gemma2", PERFORMER, "soft-caps"),
+        ("gpt_oss", PERFORMER, "sinks"),
         ("bert", {"layer.7": PERFORMER}, "matches no attention layer"),
         ("bert", "linformer", "unknown method"),
     ],

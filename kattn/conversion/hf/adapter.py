@@ -1,212 +1,121 @@
 """One converted layer, and the attention function that transformers calls for it."""
 
-import inspect
+import functools
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kattn.conversion.hf.layers import OBSTACLES, Layer
-from kattn.conversion.hf.masks import Mask, describe_mask
+from kattn.conversion.hf import cache, exact
+from kattn.conversion.hf.masks import describe_mask
+from kattn.conversion.hf.request import OBSTACLES, Request, Result, as_result
+from kattn.conversion.layers import Layer
 from kattn.methods.base import Method
-from kattn.methods.state import CausalState
-from kattn.models.cache import adopt, expect_update, find_cache, held_state
 from kattn.nn.mechanism import Mechanism
-from kattn.ops.window import window_attention
 
-IMPLEMENTATION = "kattn"
-_POSITIONS = "kattn_position_ids"
-_CACHE = "kattn_cache"
-SHORT = 512  # up to this many queries, exact attention goes to the model's own function with its dense mask
+IMPLEMENTATIONS = {"sdpa": "kattn", "eager": "kattn_eager"}
+"""By the stock function that each falls back on, whose kind of mask a model may compute with."""
+
 _LONGEST_DENSE = 16_384  # beyond this a dense mask takes gigabytes, too much for a baseline's sake
 
 
 class Adapter(Mechanism):
     """Sits on a transformers attention module as `module.kattn`."""
 
-    def __init__(
-        self, layer: Layer, index: int, method: Method, reason: str | None, *, stock: str, separate: bool
-    ) -> None:
-        # transformers renames module paths in saved files, so the buffer's own name says whose it is.
-        super().__init__(method, layer.dim, layer.heads, draw=index, buffer=f"projections_{index}")
-        self.path, self.is_cross, self.reason = layer.path, layer.is_cross, reason
-        self.stock, self.separate = stock, separate
+    def __init__(self, layer: Layer, method: Method, reason: str | None, draw: int, original: str | None) -> None:
+        super().__init__(method, layer.dim, layer.heads, draw=draw)
+        self.heads, self.is_cross, self.reason = layer.heads, layer.is_cross, reason
+        self.original = original  # the implementation that the model had
+        # SDPA stands in for flash and flex attention where it can.
+        needs_eager = original != "sdpa" and layer.obstacle in (OBSTACLES["softcap"], OBSTACLES["s_aux"])
+        self.stock = "eager" if needs_eager or original in ("eager", None) else "sdpa"
+        self.was_switched_on = False
+        self.separate = False  # whether to keep packed documents apart where the stock model would not
+        self.number(draw)
+
+    def number(self, index: int) -> None:
+        """transformers renames module paths in saved files, so the projections' own name says whose they are."""
+        held: Any = self._parameters if self.buffer in self._parameters else self._buffers
+        self.index, name = index, f"projections_{index}"
+        held[name] = held.pop(self.buffer)
+        self.buffer = name
+
+    @staticmethod
+    def is_switched_on(config: Any) -> bool:
+        return config._attn_implementation in IMPLEMENTATIONS.values()
 
     def extra_repr(self) -> str:
         return str(self.method) if self.reason is None else f"{self.method}: {self.reason}"
 
-    def run(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None]:
-        def stock() -> tuple[Tensor, Tensor | None]:
-            dense = mask.dense(self.stock) if isinstance(mask, Mask) else mask
-            dense = dense.to(query.device) if isinstance(dense, Tensor) else dense
-            return self._stock_function(module)(module, query, key, value, dense, **arguments)
-
-        if self.separate and isinstance(mask, Mask) and not self.is_cross:
-            mask.separate_documents(
-                arguments.get(_POSITIONS, arguments.get("position_ids")), arguments.get("cu_seq_lens_q")
-            )
-        cache = arguments.pop(_CACHE, None)
-        if cache is not None and (state := held_state(cache, module.layer_idx)) is not None:
-            return _finish(self._continue(state, query, key, value, mask, arguments))
-        if obstacle := _obstacle(mask, key.shape[2], arguments):
-            self._note(obstacle)
-            timing_stock = self.observer is not None and query.shape[2] <= _LONGEST_DENSE
-            if (
-                obstacle == OBSTACLES["sliding_window"]
-                and not timing_stock
-                and _window_pays(mask, query, key, arguments)
-            ):
-                return _finish(_windowed(query, key, value, mask, arguments))
-            return stock()
-
-        keys, options = self._options(module, query, key, mask, arguments)
-        k, v = (key, value) if keys == key.shape[2] else (key[:, :, :keys], value[:, :, :keys])
-        if self.observer is not None:
-
-            def exact() -> Tensor:
-                if query.shape[2] > _LONGEST_DENSE or self.stock == "eager":
-                    return self.compute(query, k, v, **options)
-                return stock()[0].transpose(1, 2)
-
-            return _finish(self.observer(query, k, v, options, exact))
-        if refusal := self.method.refusal(is_causal=options["is_causal"]):
-            self._note(refusal)
-            return stock()
-        if cache is not None and options["is_causal"] and options["segment_ids"] is None and k is key:
-            options["state"] = adopt(cache, module.layer_idx, key)
-            if options["state"] is not None:
-                return _finish(self.compute(query, key, value, **options))
-        is_exact = self.method.is_exact
-        if is_exact or self.method.runs_exact(query, k, is_causal=options["is_causal"]):
-            if query.shape[2] <= SHORT or arguments.get("dropout") or arguments.get("output_attentions"):
-                return stock()
-            if is_exact:  # as in the stock model, padded positions get an output
-                options["query_mask"] = None
-        return _finish(self.compute(query, k, v, **options))
-
-    def _continue(
-        self, state: CausalState, query: Tensor, key: Tensor, value: Tensor, mask: Any, arguments: dict[str, Any]
-    ) -> Tensor:
-        """Only the new keys are given, while the mask covers all."""
-        length = state.length + key.shape[2]
-        obstacle = _obstacle(mask, length, arguments)
-        if obstacle or (mask is not None and mask.pattern.segment_ids is not None):
-            raise ValueError(f"a Performer cannot go on from its state, as {obstacle or 'documents are packed'}")
-        padding = None if mask is None else mask.key_mask(length)
-        real = None if padding is None else padding[:, state.length :]
-        options: dict[str, Any] = {"key_mask": real, "query_mask": real, "scale": arguments.get("scaling")}
-        return self.compute(query, key, value, is_causal=True, state=state, **options)
-
-    def _options(
-        self, module: nn.Module, query: Tensor, key: Tensor, mask: Mask | None, arguments: dict[str, Any]
-    ) -> tuple[int, dict[str, Any]]:
-        """How many of the keys are in use, and the options for `kattn.attention`."""
-        queries, keys = query.shape[2], key.shape[2]
-        key_mask = segment_ids = None
-        if mask is None:
-            is_causal = arguments.get("is_causal")
-            is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-            keys = min(keys, queries) if is_causal and queries > 1 else keys
+    def run(self, request: Request) -> Result:
+        if self.separate:
+            request.separate_documents()
+        if options := cache.resume(request):
+            result = as_result(self.compute(request.query, request.key, request.value, **options))
+        elif obstacle := request.obstacle(request.key.shape[2]) or self._misfit(request):
+            result = self._exactly(request, obstacle)
+        elif self.observer is not None:
+            result = as_result(self._observed(request))
         else:
-            is_causal, segment_ids = mask.pattern.is_causal, mask.pattern.segment_ids
-            first = mask.first_query()
-            if is_causal and (queries > 1 or not isinstance(first, Tensor)):
-                keys = min(keys, int(first) + queries)  # a static cache has unused slots after the queries
-            key_mask = mask.key_mask(keys)
-            if is_causal and queries == 1 and isinstance(first, Tensor):  # masked, not cut: decoding keeps its shapes
-                used = (torch.arange(keys, device=first.device) <= first).expand(len(query), keys)
-                key_mask = used if key_mask is None else key_mask & used
-        is_self = queries == keys and not self.is_cross
-        return keys, {
-            "key_mask": key_mask,
-            "query_mask": key_mask if is_self else None,
-            "segment_ids": segment_ids,
-            "is_causal": bool(is_causal),
-            "independent_queries": not is_self and not is_causal,
-            "scale": arguments.get("scaling"),
-        }
+            result = self._by_method(request)
+        return result
 
-    def _stock_function(self, module: nn.Module) -> Any:
-        if self.stock == "sdpa":
-            return sdpa_attention_forward
-        return inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
+    def _misfit(self, request: Request) -> str | None:
+        """Why this layer's own method cannot take a request that others might."""
+        query, key = request.query, request.key
+        if request.is_causal and query.shape[2] > key.shape[2]:
+            return "it has more causal queries than keys"
+        heads_differ = self.method.learns and (query.shape[1], key.shape[1]) != self.heads
+        if getattr(self, self.buffer) is not None and (query.shape[3] != self.dim or heads_differ):
+            return "its heads are not of the size that its config gives"
+        return self.method.refusal(is_causal=request.is_causal)
 
-    def _note(self, obstacle: str) -> None:
-        if not self.method.is_exact:
+    def _exactly(self, request: Request, obstacle: str) -> Result:
+        query, key = request.query, request.key
+        if not self.method.is_exact and not self.method.runs_exact(query, key, is_causal=request.is_causal):
             warnings.warn(f"{self.method.name} ran exact attention in a converted layer: {obstacle}", stacklevel=1)
+        is_timing_stock = self.observer is not None and query.shape[2] <= _LONGEST_DENSE
+        return exact.stock(request) if is_timing_stock else exact.past_obstacle(request)
 
+    def _by_method(self, request: Request) -> Result:
+        tensors, options = request.for_method()
+        state = cache.begin(request, options)
+        is_exact = (
+            self.method.is_exact
+            or self.method.exact_reason(independent_queries=options["independent_queries"])
+            or self.method.runs_exact(*tensors[:2], is_causal=options["is_causal"])
+        )
+        if state is None and is_exact and exact.is_short(request):
+            return exact.stock(request)
+        return as_result(exact.as_stock(request, self.compute(*tensors, **options, state=state)))
 
-def _obstacle(mask: Any, keys: int, arguments: dict[str, Any]) -> str | None:
-    """What only the call itself reveals."""
-    if mask is not None and not (isinstance(mask, Mask) and mask.pattern.understood):
-        return "it was given a dense mask or a custom overlay"
-    for name in ("softcap", "s_aux"):
-        if arguments.get(name) is not None:
-            return OBSTACLES[name]
-    bias = arguments.get("position_bias")
-    if bias is not None and (bias.grad_fn is not None or bias.any()):
-        return OBSTACLES["position_bias"]
-    reach = (arguments.get("sliding_window") or keys) - 1 if mask is None else mask.pattern.before
-    return OBSTACLES["sliding_window"] if reach is not None and reach < keys - 1 else None
+    def _observed(self, request: Request) -> Tensor:
+        assert self.observer is not None
+        tensors, options = request.for_method()
 
+        def baseline() -> Tensor:
+            if request.query.shape[2] > _LONGEST_DENSE or self.stock == "eager":
+                return exact.as_stock(request, self.compute(*tensors, **options))
+            return exact.stock(request)[0].transpose(1, 2)
 
-def _window_pays(mask: Mask | None, query: Tensor, key: Tensor, arguments: dict[str, Any]) -> bool:
-    if mask is None or arguments.get("dropout") or arguments.get("output_attentions") or query.shape[2] != key.shape[2]:
-        return False
-    before, after = mask.pattern.before or 0, 0 if mask.pattern.is_causal else mask.pattern.after
-    return after is not None and query.shape[2] > max(2 * (before + after), SHORT - 1) and int(mask.first_query()) == 0
-
-
-def _windowed(query: Tensor, key: Tensor, value: Tensor, mask: Mask, arguments: dict[str, Any]) -> Tensor:
-    pattern = mask.pattern
-    key_mask, segment_ids = (
-        None if x is None else x.to(query.device) for x in (mask.key_mask(key.shape[2]), pattern.segment_ids)
-    )
-    return window_attention(
-        query,
-        key,
-        value,
-        before=pattern.before or 0,
-        after=0 if pattern.is_causal else pattern.after or 0,
-        scale=arguments.get("scaling") or query.shape[-1] ** -0.5,
-        key_mask=key_mask,
-        segment_ids=segment_ids,
-    )
-
-
-def _finish(out: Tensor) -> tuple[Tensor, None]:
-    return out.transpose(1, 2).contiguous(), None
-
-
-def pass_positions(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook that lets the attention function see `position_ids`, and with them packed documents."""
-    return None if kwargs.get("position_ids") is None else (args, {**kwargs, _POSITIONS: kwargs["position_ids"]})
-
-
-def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook that lets the attention function see the cache. Training has no use for a state."""
-    cache = find_cache([*args, *kwargs.values()])
-    if cache is None or (not expect_update(cache, module.layer_idx) and module.training):
-        return None
-    return args, {**kwargs, _CACHE: cache}
+        # Errors are measured, and features fitted, on real tokens alone.
+        is_self = tensors[0].shape[2] == tensors[1].shape[2] and not self.is_cross
+        return self.observer(*tensors, options | {"query_mask": options["key_mask"] if is_self else None}, baseline)
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **arguments: Any
-) -> tuple[Tensor, Tensor | None]:
+) -> Result:
     adapter = getattr(module, "kattn", None)
     if adapter is None:
         raise RuntimeError(
             f"this {type(module).__name__} is set to kattn's attention but was not converted; "
             "call kattn.convert on the model, or load it with kattn.from_pretrained"
         )
-    return adapter.run(module, query, key, value, attention_mask, arguments)
+    return adapter.run(Request(module, query, key, value, attention_mask, arguments, adapter.stock, adapter.is_cross))
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+for _stock, _name in IMPLEMENTATIONS.items():
+    AttentionInterface.register(_name, _attention)
+    AttentionMaskInterface.register(_name, functools.partial(describe_mask, _stock))

@@ -10,8 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from kattn.conversion.hf.layers import find_layers
-from kattn.conversion.plan import FORMAT, MARKER, LayerStatus, install, mechanism_of
+from kattn.conversion.hf.switching import FORMAT, MARKER
+from kattn.conversion.layers import LayerStatus
+from kattn.conversion.plan import find_layers, install
 from kattn.methods.spelling import parse_method
 from kattn.models import transformer
 
@@ -54,8 +55,8 @@ def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **
     # Matched by order, as paths change with the class and the version of transformers.
     install(model, [status._replace(path=layer.path) for layer, status in zip(layers, plan)])
     saved = {int(key.rpartition("_")[2]): x for key, x in _saved_projections(path, hub, _PROJECTIONS).items()}
-    for index, layer in enumerate(layers):
-        mechanism = mechanism_of(layer)
+    for place, (layer, entry) in enumerate(zip(layers, record["layers"])):
+        mechanism, index = layer.mechanism, entry.get("index", place)
         if mechanism is not None and getattr(mechanism, mechanism.buffer) is not None:
             if index not in saved:
                 raise ValueError(f"{path} lacks the projections of {layer.path}")

@@ -8,7 +8,10 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+_NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 @dataclass
@@ -20,6 +23,10 @@ class Pattern:
     after: int | None = None
     segment_ids: Tensor | None = None
     understood: bool = True
+
+    @property
+    def is_empty(self) -> bool:
+        return self.understood and not self.is_causal and self.before is None and self.segment_ids is None
 
     def add(self, function: Callable[..., Any]) -> None:
         """Narrow by one of transformers' own functions. Anything else leaves the pattern not understood."""
@@ -48,18 +55,66 @@ class Pattern:
 
 
 class Mask:
-    """The arguments of one call to the mask interface. Layers that need the dense mask build it, once for all."""
+    """The arguments of one call to the mask interface. Layers that need the dense mask build it, once for all.
+
+    To a model that computes with its mask, it acts as the tensor that the `stock` implementation would have got.
+    """
 
     ndim = 4  # so that `generate`, which prepares masks for static caches, hands it on untouched
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, stock: str, arguments: dict[str, Any]) -> None:
+        self.stock = stock
         offset = arguments.get("q_offset", 0)
         # A static cache advances its offset in place.
         self.arguments = {**arguments, "q_offset": offset.clone() if isinstance(offset, Tensor) else offset}
         self.pattern = Pattern()
         self.pattern.add(arguments["mask_function"])
         self._dense: dict[str, Tensor | None] = {}
+        self._tensor: Tensor | None = None
         self._separated = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([self.arguments["batch_size"], 1, self.arguments["q_length"], self.arguments["kv_length"]])
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, *args: Any, **kwargs: Any) -> Self | Tensor:
+        """A change of device is left to the layer that builds the dense mask."""
+        changes_dtype = any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values()))
+        return self.tensor().to(*args, **kwargs) if changes_dtype else self
+
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = self.part(self.stock, slice(0, self.shape[2]), slice(0, self.shape[3]))
+        return self._tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Mask, Mask.tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def describes(self, batch: int, queries: int, keys: int) -> bool:
+        """Whether the pattern and the padding are the whole mask of such a call."""
+        pattern = self.pattern
+        is_empty = pattern.is_empty and self.arguments.get("attention_mask") is None
+        return is_empty or (pattern.understood and self.shape == (batch, 1, queries, keys))
+
+    def part(self, implementation: str, queries: slice, keys: slice) -> Tensor:
+        """A block of the dense mask."""
+        block = {
+            "q_length": queries.stop - queries.start,
+            "q_offset": self.arguments["q_offset"] + queries.start,
+            "kv_length": keys.stop - keys.start,
+            "kv_offset": self.arguments.get("kv_offset", 0) + keys.start,
+        }
+        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments | block | _NEVER_SKIPPED)
 
     def contiguous(self) -> Self:
         return self
@@ -90,9 +145,7 @@ class Mask:
             tokens = torch.arange(batch * length, device=boundaries.device, dtype=boundaries.dtype)
             ids = torch.bucketize(tokens, boundaries, right=True).view(batch, length)
         elif position_ids is not None and position_ids.shape[1:] == (length,) and self.key_mask(length) is None:
-            restarts = position_ids.diff() <= 0
-            restarts &= ~restarts.all(1, keepdim=True)  # positions that never advance hide the order, and pack nothing
-            ids = F.pad(restarts, (1, 0)).cumsum(1).expand(batch, length)
+            ids = _documents(position_ids).expand(batch, length)
         else:
             return
         if (ids[:, 0] != ids[:, -1]).any():
@@ -100,14 +153,29 @@ class Mask:
             function = masking_utils.and_masks(
                 self.arguments["mask_function"], masking_utils.packed_sequence_mask_function(ids)
             )
-            self.arguments |= {
-                "mask_function": function,
-                "allow_is_causal_skip": False,
-                "allow_is_bidirectional_skip": False,
-            }
+            self.arguments |= {"mask_function": function, **_NEVER_SKIPPED}
 
 
-def describe_mask(**arguments: Any) -> Mask:
+def _documents(position_ids: Tensor) -> Tensor:
+    """A row is packed if its positions fall back to their lowest. Repeats and other steps back are not restarts."""
+    is_lowest = position_ids == position_ids.amin(1, keepdim=True)
+    is_packed = (is_lowest[:, 1:] & ~is_lowest[:, :-1]).any(1, keepdim=True)
+    return (is_lowest & is_packed).cumsum(1)
+
+
+def _on_tensor(name: str) -> Callable[..., Any]:
+    return lambda mask, *args: getattr(mask.tensor(), name)(*args)
+
+
+# Python looks operators up on the class, past `__getattr__`.
+for _name in ("add", "sub", "mul", "truediv", "and", "or", "xor"):
+    for _side in ("", "r"):
+        setattr(Mask, f"__{_side}{_name}__", _on_tensor(f"__{_side}{_name}__"))
+for _name in ("getitem", "invert", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Mask, f"__{_name}__", _on_tensor(f"__{_name}__"))
+
+
+def describe_mask(stock: str, /, **arguments: Any) -> Mask:
     """The mask interface."""
     given = arguments.get("attention_mask")
-    return given if isinstance(given, Mask) else Mask(arguments)
+    return given if isinstance(given, Mask) else Mask(stock, arguments)

@@ -1,0 +1,82 @@
+"""An attention layer, as conversion sees it. Each framework has a subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from kattn.methods.base import Heads, Method
+from kattn.methods.exact import Exact
+from kattn.nn.mechanism import Mechanism
+
+NOT_CONVERTED = "not converted"
+
+
+class LayerStatus(NamedTuple):
+    path: str
+    method: Method
+    reason: str | None  # why it keeps exact attention
+
+
+@dataclass(frozen=True)
+class Layer(ABC):
+    path: str
+    module: Any
+    dim: int
+    heads: Heads
+    is_causal: bool = False
+    is_cross: bool = False
+    obstacle: str | None = None  # to every approximation
+    barrier: str | None = None  # to anything but the model's own code
+    skips_work: bool = False  # whether kattn's exact attention leaves out masked keys that the model's own computes
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, path: str, modules: dict[str, nn.Module]) -> Self | None:
+        """The layer at `path`, if that module is one of this kind."""
+
+    @property
+    @abstractmethod
+    def mechanism(self) -> Mechanism | None:
+        """What its attention runs through now."""
+
+    @abstractmethod
+    def attach(self, method: Method, reason: str | None, draw: int) -> None:
+        """Give it `method`. If it has that method already, it keeps its projections, which may have been learned."""
+
+    @abstractmethod
+    def detach(self) -> None:
+        """Undo `attach`."""
+
+    @classmethod  # noqa: B027
+    def settle(cls, model: nn.Module) -> None:
+        """After `attach` or `detach`, bring whatever else the framework keeps into line with the layers."""
+
+    @property
+    def device(self) -> torch.device | str:
+        return next((p.device for p in self.module.parameters() if not p.is_meta), "cpu")
+
+    def status(self) -> LayerStatus:
+        if (mechanism := self.mechanism) is None:
+            return LayerStatus(self.path, Exact(), NOT_CONVERTED)
+        return LayerStatus(self.path, mechanism.method, getattr(mechanism, "reason", None))
+
+    def exact_reason(self, method: Method) -> str | None:
+        """Why `method` cannot run in this layer."""
+        if self.barrier or method.is_exact:
+            return self.barrier
+        return (
+            self.obstacle
+            or method.refusal(is_causal=self.is_causal)
+            or method.exact_reason(independent_queries=self.is_cross)
+        )
+
+
+def layers_of(model: nn.Module, kinds: Iterable[type[Layer]]) -> list[Layer]:
+    """In the order of the model's modules. The first kind that knows a module takes it."""
+    modules = dict(model.named_modules())
+    found = (next(filter(None, (kind.describe(path, modules) for kind in kinds)), None) for path in modules)
+    return [layer for layer in found if layer is not None]
