@@ -170,3 +170,36 @@ def test_in_a_grid_search(kind):
     assert search.best_params_ == {"map__n_components": 200}
     assert search.best_score_ > search.cv_results_["mean_test_score"][0] + 0.15
     assert search.best_estimator_[:1].transform(X).shape == (300, 200)
+
+
+@pytest.mark.parametrize("kind", MAPS)
+def test_a_frames_columns_must_be_those_of_the_fit(kind, tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcde"))
+    fitted = kind(20).fit(frame)
+    fitted.save(tmp_path / "map")
+    for feature_map in (fitted, kind.load(tmp_path / "map")):
+        np.testing.assert_allclose(feature_map.transform(frame), feature_map.transform(X))
+        with pytest.raises(ValueError, match="another order"):
+            feature_map.transform(frame[list("bacde")])
+        with pytest.raises(ValueError, match="has the columns z, b"):
+            feature_map.transform(frame.rename(columns={"a": "z"}))
+    assert not hasattr(fitted.fit(X), "feature_names_in_")
+
+
+@pytest.mark.parametrize("kind", MAPS)
+def test_a_pipeline_gives_frames(kind):
+    sklearn, pandas = pytest.importorskip("sklearn"), pytest.importorskip("pandas")
+    from sklearn.pipeline import make_pipeline
+
+    frame, expected = pandas.DataFrame(X, index=range(300, 0, -1)), kind(20).fit_transform(X)
+    out = sklearn.clone(make_pipeline(kind(20)).set_output(transform="pandas")).fit_transform(frame)
+    np.testing.assert_allclose(out, expected, atol=1e-9)
+    assert (list(out.index), out.columns[3]) == (list(frame.index), f"{kind.__name__.lower()}3")
+    with sklearn.config_context(transform_output="pandas"):
+        assert kind(20).fit_transform(frame).equals(out)
+
+
+@pytest.mark.parametrize("kind", MAPS)
+def test_a_billion_components_are_refused(kind):
+    with pytest.raises(ValueError, match="n_components must be at most"):
+        kind(10**9).fit(np.zeros((20_000, 2)))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kattn.approx.kernels import MATERN_ORDERS
 from kattn.checks import require_choice, require_integer
+from kattn.featuremaps.frames import OUTPUTS, as_output, column_names, require_same_columns
 from kattn.runtime import spans, tile_elements, wide
 
 FORMAT = 1
@@ -48,7 +49,7 @@ class KernelMap(ABC):
 
     def fit(self, x: Any, y: Any = None) -> Self:
         """`x` is [n, d]: a tensor on any device, or anything that NumPy takes. `y` is ignored."""
-        x = _matrix(x)
+        names, x = column_names(x), _matrix(x)
         if len(x) == 0:
             raise ValueError("fit needs at least one row")
         self._require_integer("n_components", 1)
@@ -63,11 +64,14 @@ class KernelMap(ABC):
         self.n_features_in_: int = fresh.n_features_in_
         self.gamma_: float = fresh.gamma_
         self._fitted = fresh
+        self._name_columns(names)
         return self
 
     def transform(self, x: Any) -> Any:
         """[n, components], of the kind, device and floating-point dtype of `x`. Rows do not affect one another."""
-        fitted, x = self._require_fit(), _matrix(x)
+        fitted, given = self._require_fit(), x
+        require_same_columns(column_names(x), getattr(self, "feature_names_in_", None))
+        x = _matrix(x)
         if x.shape[1] != self.n_features_in_:
             raise ValueError(f"x has {x.shape[1]} columns, but the map was fitted on {self.n_features_in_}")
         like = as_rows(x[:0])
@@ -83,7 +87,8 @@ class KernelMap(ABC):
                 batch = as_rows(x[rows])
                 _require_finite(batch, rows.start)
                 fitted._map(batch.to(dtype), tensors, out[rows])
-        return out if isinstance(x, Tensor) else out.numpy()
+        chosen = getattr(self, "_sklearn_output_config", {}).get("transform")
+        return as_output(out, given, chosen, self.get_feature_names_out)
 
     def fit_transform(self, x: Any, y: Any = None) -> Any:
         return self.fit(x).transform(x)
@@ -93,6 +98,7 @@ class KernelMap(ABC):
         parameters = self._require_fit().get_params()
         plain = {name: None if callable(value) else value for name, value in parameters.items()}
         record = {"format": FORMAT, "map": type(self).__name__, "gamma": self.gamma_, "columns": self.n_features_in_}
+        record["names"] = getattr(self, "feature_names_in_", None)
         text = json.dumps(record | {"parameters": plain}, default=lambda x: x.tolist())
         scratch = Path(f"{os.fspath(path)}.unfinished")
         save_file({name: x.contiguous() for name, x in self.tensors_.items()}, scratch, {"kattn": text})
@@ -118,6 +124,7 @@ class KernelMap(ABC):
         for each in (loaded, fitted):
             each.gamma_, each.n_features_in_ = record["gamma"], record["columns"]
         loaded.tensors_, loaded._fitted = tensors, fitted
+        loaded._name_columns(record.get("names"))
         return loaded
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -130,6 +137,13 @@ class KernelMap(ABC):
         vars(self).update(parameters)
         return self
 
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Have `transform` return a "pandas" or "polars" frame, or by "default" what it was given."""
+        if transform is not None:
+            require_choice("transform", transform, OUTPUTS)
+            self._sklearn_output_config = {"transform": transform}  # the name that scikit-learn's `clone` copies
+        return self
+
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         self._require_fit()
         return np.array([f"{type(self).__name__.lower()}{n}" for n in range(self._width())], object)
@@ -138,6 +152,11 @@ class KernelMap(ABC):
         from sklearn.utils import Tags, TargetTags, TransformerTags  # only scikit-learn calls this
 
         return Tags(None, TargetTags(required=False), TransformerTags(preserves_dtype=["float64", "float32"]))
+
+    def _name_columns(self, names: list[str] | None) -> None:
+        vars(self).pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, object)
 
     def _require_fit(self) -> Self:
         if not hasattr(self, "tensors_"):

@@ -15,11 +15,14 @@ from kattn.approx.projections import PROJECTIONS, draw_projections
 from kattn.approx.segments import Segments
 from kattn.approx.solves import regularised_inverse
 from kattn.backends.torch.onednn import linear
+from kattn.checks import require_integer
 from kattn.featuremaps.mapping import KernelMap, as_rows
 from kattn.ops.groups import group_means
 
 _CANDIDATES = 16  # rows for each landmark that the landmarks are chosen among
 _LEARNING_STEPS = 60
+_MOST_COMPONENTS, _MOST_FREQUENCY_ENTRIES = 2**20, 2**30
+_MOST_LANDMARKS = 2**14  # the solve is cubic in them
 
 
 @dataclass(eq=False)
@@ -58,6 +61,8 @@ class RandomFourierFeatures(KernelMap):
         self._require_choice("form", ("pairs", "phases"))
         paired, width, seed = self.form == "pairs" and self.phases is None, int(self.n_components), int(self.seed)
         if self.frequencies is None:
+            require_integer("n_components", width, 1, _MOST_COMPONENTS)
+            require_integer("n_components × columns", width * x.shape[1], 1, _MOST_FREQUENCY_ENTRIES)
             normal = draw_projections(self.projection, -(-width // 2) if paired else width, x.shape[1], seed)
             frequencies = kernels.spectrum(self.kernel, normal.double(), self.gamma_, self.nu, seed)
         else:
@@ -128,6 +133,8 @@ class NystromFeatures(KernelMap):
         if self.regularisation is not None and not 0 < self.regularisation < math.inf:
             raise ValueError(f"regularisation must be a positive number, not {self.regularisation!r}")
         count, seed = int(self.n_components), int(self.seed)
+        if len(x) > _MOST_LANDMARKS:  # there are never more landmarks than rows
+            require_integer("n_components", count, 1, _MOST_LANDMARKS)
         most = max(_CANDIDATES * count, 2048)
         rows = (
             slice(None) if len(x) <= most else np.sort(np.random.default_rng(seed).choice(len(x), most, replace=False))
