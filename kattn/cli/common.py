@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from kattn.data import files
+from kattn.data import files, sources
 
 METHOD_HELP = "exact, refined, performer or nystrom, with options as in performer:features=512,seed=1"
+DATASET_HELP = "a table, or a text data set on the hub or in a folder"
+COLUMN_HELP = "of a table or data set (default: its text column)"
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -22,18 +24,27 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_sample_options(parser: argparse.ArgumentParser) -> Any:
     """Returns the group of sources, of which only one may be given."""
-    sources = parser.add_mutually_exclusive_group()
-    sources.add_argument("--text", type=Path, metavar="FILE", help="a UTF-8 text")
-    sources.add_argument("--image", type=Path, metavar="FILE", action="append", help="an image")
-    sources.add_argument("--audio", type=Path, metavar="FILE", action="append", help="a sound")
-    sources.add_argument("--dataset", metavar="NAME[:CONFIG]", help="a text data set, on the hub or in a folder")
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--text", type=Path, metavar="FILE", help="a UTF-8 text, or a table")
+    group.add_argument("--image", type=Path, metavar="FILE", action="append", help="an image")
+    group.add_argument("--audio", type=Path, metavar="FILE", action="append", help="a sound")
+    group.add_argument("--dataset", metavar="NAME[:CONFIG]", help=DATASET_HELP)
     parser.add_argument("--split", help="of the data set (default: test, validation or train)")
-    parser.add_argument("--column", help="of the data set (default: its text column)")
+    parser.add_argument("--column", help=COLUMN_HELP)
     parser.add_argument(
         "--length", type=at_least(2), metavar="N", help="tokens or image patches (default: the model's own)"
     )
     parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
-    return sources
+    return group
+
+
+def check_length(length: int | None) -> None:
+    """Before anything heavy is imported or read."""
+    from kattn.checks import require_integer
+    from kattn.data.settings import MOST_LENGTH
+
+    if length is not None:
+        require_integer("--length", length, 2, MOST_LENGTH)
 
 
 def check_device(name: str) -> None:
@@ -52,7 +63,7 @@ def load_model_and_samples(arguments: argparse.Namespace, count: int, dtype: str
     name, length = arguments.model, arguments.length
     check_device(arguments.device)
     most = count * samples.CHARACTERS_PER_TOKEN * (length or samples.DEFAULT_LENGTH)
-    text = files.read_text(arguments.text, most) if arguments.text else None
+    text = sources.read_corpus(arguments.text, most, arguments.column) if arguments.text else None
     images = [files.read_image(path) for path in arguments.image or []]
     config = samples.load_config(name)
     kind, given = samples.input_kind(config), "image" if images else "audio" if arguments.audio else "text"
@@ -62,7 +73,7 @@ def load_model_and_samples(arguments: argparse.Namespace, count: int, dtype: str
     if kind == "text":
         length = samples.text_length(config, length)
         if arguments.dataset:
-            text = files.read_dataset(arguments.dataset, most, split=arguments.split, column=arguments.column)
+            text = sources.read_column(arguments.dataset, most, split=arguments.split, column=arguments.column)
         inputs = samples.text_windows(samples.load_tokenizer(name), text or files.builtin_text()[:most], length, count)
     elif kind == "audio":
         if length is not None:

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from kattn.cli.common import at_least, check_device
-from kattn.data import files
+from kattn.cli.common import COLUMN_HELP, DATASET_HELP, at_least, check_device, check_length
+from kattn.data.files import matching_files
+from kattn.data.sources import read_column, read_corpus
 
 _OPTIONS = ("steps", "lora_steps", "length", "batch", "learning_rate", "precision", "test_rows", "seed")
 
@@ -15,9 +16,9 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("distill", help=summary, description=summary[0].upper() + summary[1:] + ".")
     parser.add_argument("model", metavar="MODEL", help="a text model, on the hub or in a folder")
     sources = parser.add_mutually_exclusive_group(required=True)
-    sources.add_argument("--data", nargs="+", metavar="FILE", help="UTF-8 texts, as paths or globs")
-    sources.add_argument("--dataset", metavar="NAME[:CONFIG]", help="a text data set, on the hub or in a folder")
-    parser.add_argument("--column", help="of the data set (default: its text column)")
+    sources.add_argument("--data", nargs="+", metavar="FILE", help="UTF-8 texts or tables, as paths or globs")
+    sources.add_argument("--dataset", metavar="NAME[:CONFIG]", help=DATASET_HELP)
+    parser.add_argument("--column", help=COLUMN_HELP)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--resume", action="store_true", help="continue the run in DIR, if there is one")
     parser.add_argument("--method", help="(default: performer:features=64,window=256, or window=64 for an encoder)")
@@ -35,8 +36,12 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    data: Any = [files.read_text(path) for path in files.matching_files(arguments.data or [])]
-    held_out = [files.read_text(path) for path in files.matching_files(arguments.held_out or [])] or None
+    def texts(patterns: list[str] | None) -> list[str]:
+        return [read_corpus(path, column=arguments.column) for path in matching_files(patterns or [])]
+
+    check_length(arguments.length)
+    data: Any = texts(arguments.data)
+    held_out = texts(arguments.held_out) or None
     check_device(arguments.device)
 
     import transformers
@@ -48,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     transformers.logging.disable_progress_bar()
     options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     if arguments.dataset:
-        data = files.read_dataset(arguments.dataset, 50_000_000, split="train", column=arguments.column)
+        data = read_column(arguments.dataset, 50_000_000, split="train", column=arguments.column)
     report = distill(
         samples.load_model(arguments.model, device=arguments.device),
         data,

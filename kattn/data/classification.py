@@ -1,16 +1,18 @@
 """Classifying the user's own texts, pairs of texts or images."""
 
-import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kattn.data import tables
 from kattn.data.examples import SPLITS, Data, Examples, Task, carve, trivial_accuracy, truncate
-from kattn.data.files import load_splits
-from kattn.data.settings import choice, number
+from kattn.data.files import read_image
+from kattn.data.labels import Classes
+from kattn.data.rows import Row
+from kattn.data.settings import MOST_LENGTH, choice, number
+from kattn.data.sources import names_file, read_splits
+from kattn.data.tables import read_table
 from kattn.data.tokens import BYTE_VOCABULARY, byte_ids, byte_tokenizer, pixel_ids, word_tokenizer
 
 
@@ -26,7 +28,8 @@ class Classification(Task):
     label: str = "label"
     tokens: str = choice("bytes", "words", "pixels")
     words: int = number(20_000)
-    length: int = number(4096)
+    length: int = number(4096, 1, MOST_LENGTH)
+    classes: list[str] = field(default_factory=list)  # by default, the training rows' labels
 
     name = "classification"
 
@@ -35,8 +38,8 @@ class Classification(Task):
         for name, rows in found.items():
             if not rows:
                 raise ValueError(f"the {name} split of {self.source} has no rows")
-        labels = _labels(found["train"])
-        splits = carve({name: self._examples(rows, labels) for name, rows in found.items()})
+        classes = Classes(found["train"], self.label, self.classes)
+        splits = carve({name: self._examples(rows, classes) for name, rows in found.items()})
         tokenizer = None if self.tokens == "pixels" else byte_tokenizer()
         if self.tokens == "words":
             tokenizer = word_tokenizer(splits["train"].rows + (splits["train"].pairs or []), self.words)
@@ -49,34 +52,29 @@ class Classification(Task):
         for name, split in splits.items():
             if empty := sum(len(row) == 0 for row in split.rows):
                 notes.append(f"{name}: {empty:,} of {len(split):,} rows have no text and are kept")
+        notes.append(classes.summary())
         size = BYTE_VOCABULARY if tokenizer is None else len(tokenizer)
         head = "pair" if self.pair else "sequence"
-        return Data(head, size, self.length, list(labels), splits, trivial_accuracy(splits), tokenizer, notes)
+        return Data(head, size, self.length, classes.names, splits, trivial_accuracy(splits), tokenizer, notes)
 
-    def _read(self, columns: list[str]) -> dict[str, list[tables.Cells]]:
-        if self.source.lower().endswith(tables.SUFFIXES) or Path(self.source).is_file():
-            paths = dict(zip(SPLITS, (self.source, self.validation, self.test)))
-            return {name: tables.read_table(Path(path), columns) for name, path in paths.items() if path}
-        if self.validation or self.test:
+    def _read(self, columns: list[str]) -> dict[str, list[Row]]:
+        others = {name: Path(path) for name, path in zip(SPLITS[1:], (self.validation, self.test)) if path}
+        if others and not names_file(self.source):
             raise ValueError("task.validation and task.test are for files; a data set brings its own splits")
-        splits = load_splits(self.source)
+        splits = read_splits(self.source, columns) | {name: read_table(path, columns) for name, path in others.items()}
         if "train" not in splits:
             raise ValueError(f"{self.source} has no train split; it has {', '.join(splits)}")
+        names = tuple(dict.fromkeys(columns))  # the other columns need not stay in memory
         return {
-            name: tables.read_rows(splits[name], columns, f"{self.source} {name}") for name in SPLITS if name in splits
+            name: [Row(row.where, names, [row.cell(column) for column in names]) for row in splits[name]]
+            for name in SPLITS
+            if name in splits
         }
 
-    def _examples(self, rows: list[tables.Cells], labels: dict[str, int]) -> Examples:
-        for where, (label, *inputs) in rows:
-            if _spell(label, where) not in labels:
-                raise ValueError(f"{where} has the label {label!r}, which no training row has")
-            for cell in inputs:
-                if not (hasattr(cell, "convert") if self.tokens == "pixels" else isinstance(cell, str | None)):
-                    raise ValueError(
-                        f"{where} holds a {type(cell).__name__}, which task.tokens = {self.tokens!r} cannot read"
-                    )
-        inputs = [[cells[n] or "" for _, cells in rows] for n in range(1, len(rows[0][1]))]
-        return Examples(inputs[0], [labels[_spell(cells[0], where)] for where, cells in rows], *inputs[1:])
+    def _examples(self, rows: list[Row], classes: Classes) -> Examples:
+        read = _image if self.tokens == "pixels" else Row.text
+        pairs = [read(row, self.pair) for row in rows] if self.pair else None
+        return Examples([read(row, self.input) for row in rows], [classes.index(row) for row in rows], pairs)
 
     def _encode(self, cells: list[Any], tokenizer: Any) -> list[Any]:
         if self.tokens == "words":
@@ -84,25 +82,10 @@ class Classification(Task):
         return [pixel_ids(cell) if self.tokens == "pixels" else byte_ids(cell.encode()) for cell in cells]
 
 
-def _spell(label: Any, where: str) -> str:
-    text = "" if label is None or (isinstance(label, float) and np.isnan(label)) else str(label).strip()
-    if not text:
-        raise ValueError(f"{where} has no label")
-    return text
-
-
-def _labels(rows: list[tables.Cells]) -> dict[str, int]:
-    """Each label's index. Two spellings of what looks like one label are refused, not guessed at."""
-    spellings: dict[Any, str] = {}
-    for where, cells in rows:
-        text = _spell(cells[0], where)
-        meaning: tuple[int, Any] = (1, text.casefold())
-        with contextlib.suppress(ValueError):
-            meaning = (0, float(text)) if np.isfinite(float(text)) else meaning
-        if spellings.setdefault(meaning, text) != text:
-            raise ValueError(
-                f"{where} has the label {text!r}, but others have {spellings[meaning]!r}; use one spelling"
-            )
-    if len(spellings) < 2:
-        raise ValueError(f"every training row has the label {text!r}")
-    return {spellings[meaning]: n for n, meaning in enumerate(sorted(spellings))}
+def _image(row: Row, column: str) -> Any:
+    cell = row.cell(column)
+    if isinstance(cell, dict) and (cell.get("bytes") or cell.get("path")):  # as `datasets` writes one to Parquet
+        return read_image(cell.get("bytes") or Path(cell["path"]))
+    if not hasattr(cell, "convert"):
+        raise ValueError(f"{row.where} holds a {type(cell).__name__}, which task.tokens = 'pixels' cannot read")
+    return cell

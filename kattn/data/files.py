@@ -1,13 +1,21 @@
-"""Texts, images and sounds, from files or data sets."""
+"""Texts, images, sounds and tensors, from files."""
 
+import bz2
+import contextlib
 import glob
+import gzip
+import io
+import lzma
 import pydoc_data.topics
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def _existing(path: Path) -> Path:
+def existing(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"no such file: {path}")
     return path
@@ -19,18 +27,43 @@ def matching_files(patterns: Iterable[str]) -> list[Path]:
     return list(dict.fromkeys(Path(path) for matches in found for path in matches))
 
 
-def read_text(path: Path, most: int = -1) -> str:
-    """Up to `most` characters of a UTF-8 file."""
-    try:
-        with _existing(path).open(encoding="utf-8-sig") as file:
-            text = file.read(most)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+def format_suffix(path: Path) -> str:
+    """In lower case, and before any suffix of compression."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+@contextlib.contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
+    with _COMPRESSED.get(path.suffix.lower(), open)(existing(path), "rt", encoding="utf-8-sig") as file:
+        try:
+            yield file
+        except UnicodeDecodeError as error:
+            found = error.object[max(error.start - 20, 0) : error.end]
+            raise ValueError(f"{path} is not UTF-8 text (at the end of {found!r}); save it as UTF-8") from None
+        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+            raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+def _without_nul(text: str, path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters, so it is not UTF-8 text; save it as UTF-8")
+    return text
+
+
+def read_text(path: Path, most: int = -1) -> str:
+    """Up to `most` characters of a UTF-8 file."""
+    with _open_text(path) as file:
+        text = _without_nul(file.read(most), path)
     if not text.strip():
         raise ValueError(f"{path} has no text in it")
     return text
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Those of a UTF-8 file, or of several joined, each with its byte-order mark."""
+    with _open_text(path) as file:
+        for line in file:
+            yield _without_nul(line.removeprefix("\ufeff"), path)
 
 
 def builtin_text() -> str:
@@ -38,47 +71,10 @@ def builtin_text() -> str:
     return "\n".join(pydoc_data.topics.topics.values())
 
 
-def load_splits(name: str, **options: Any) -> Any:
-    """A `datasets` data set on the hub or in a folder, as `name` or `name:config`."""
-    import datasets  # slow to import, and not on every machine
-
-    path, config = (name, None) if Path(name).exists() or ":" not in name else name.rsplit(":", 1)
-    return datasets.load_dataset(path, config, **options)
-
-
-def read_dataset(name: str, most: int, *, split: str | None = None, column: str | None = None) -> str:
-    """The first rows of a data set, up to about `most` characters."""
-    splits = load_splits(name, streaming=True)
-    split = split or next((s for s in ("test", "validation", "train") if s in splits), next(iter(splits)))
-    if split not in splits:
-        raise ValueError(f"{name} has no split {split!r}; it has {', '.join(splits)}")
-    rows, size = [], 0
-    for row in splits[split]:
-        column = column or _text_column(name, row)
-        if not isinstance(row.get(column, 0), str | None):
-            raise ValueError(f"{name} has no text column {column!r}; its columns are {', '.join(row)}")
-        rows.append(row[column] or "")
-        size += len(rows[-1]) + 1
-        if size >= most:
-            break
-    text = "\n".join(rows)
-    if not text.strip():
-        raise ValueError(f"{name} has no text in it")
-    return text
-
-
-def _text_column(name: str, row: dict[str, Any]) -> str:
-    texts = [column for column, cell in row.items() if isinstance(cell, str)]
-    named = [column for column in row if column.strip().lower() == "text"]
-    if len(named or texts) != 1:
-        raise ValueError(f"name the text column of {name} with --column; its columns are {', '.join(row)}")
-    return (named or texts)[0]
-
-
-def read_image(path: Path) -> Any:
+def read_image(source: Path | bytes) -> Any:
     from PIL import Image, ImageOps
 
-    with Image.open(_existing(path)) as image:
+    with Image.open(io.BytesIO(source) if isinstance(source, bytes) else existing(source)) as image:
         return ImageOps.exif_transpose(image).convert("RGB")
 
 
@@ -88,7 +84,7 @@ def read_audio(path: Path, rate: int) -> Any:
     from scipy.signal import resample_poly
 
     try:
-        samples, own_rate = soundfile.read(_existing(path), dtype="float32", always_2d=True)
+        samples, own_rate = soundfile.read(existing(path), dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} is not a sound file that can be read: {error.error_string}") from None
     if len(samples) == 0:
@@ -102,7 +98,7 @@ def read_tensors(path: Path, device: str) -> dict[str, Any]:
     from safetensors.torch import load_file
 
     try:
-        tensors = load_file(_existing(path), device=device)
+        tensors = load_file(existing(path), device=device)
     except SafetensorError as error:
         raise ValueError(f"{path} is not a safetensors file: {error}") from None
     required = {"query", "key", "value"}

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from huggingface_hub import cached_assets_path
 
+from kattn.checks import require_integer
 from kattn.data.examples import Data, Examples, Task, trivial_accuracy
-from kattn.data.settings import number
+from kattn.data.settings import MOST_GENERATED, number
 from kattn.data.tokens import symbol_tokenizer
 
 OPERATORS = ["[MIN", "[MAX", "[MED", "[SM"]
@@ -32,6 +33,7 @@ class ListOps(Task):
         if self.length < 1.25 * self.shortest:
             raise ValueError("task.length must be at least 1.25 times task.shortest")
         count = self.train_rows + 2 * self.test_rows
+        require_integer("the task's rows × task.length", count * self.length, 1, MOST_GENERATED)
         path = cached_assets_path("kattn", "listops") / f"1-{self.shortest}-{self.length}-{count}.npz"
         if not path.exists():
             scratch = path.with_name(f"{os.getpid()}-{path.name}")

@@ -1,12 +1,11 @@
 """The two Long Range Arena tasks that only its own release holds."""
 
-import csv
 from dataclasses import dataclass
 from pathlib import Path
 
 from kattn.data.examples import SPLITS, Data, Examples, Task, carve, trivial_accuracy, truncate
-from kattn.data.files import read_image
-from kattn.data.settings import number
+from kattn.data.files import read_image, read_lines
+from kattn.data.settings import MOST_LENGTH, number
 from kattn.data.tokens import BYTE_VOCABULARY, byte_ids, byte_tokenizer, pixel_ids
 
 
@@ -15,7 +14,7 @@ class Retrieval(Task):
     """`folder` holds new_aan_pairs.{train,eval,test}.tsv: a label, two ids and two texts, with no header."""
 
     folder: str
-    length: int = number(4096)
+    length: int = number(4096, 1, MOST_LENGTH)
 
     name = "retrieval"
 
@@ -28,17 +27,18 @@ class Retrieval(Task):
         )
 
     def _read(self, path: Path) -> Examples:
-        csv.field_size_limit(2**31 - 1)
         examples = Examples([], [], [])
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            for n, cells in enumerate(filter(None, csv.reader(file, delimiter="\t")), 1):
-                if len(cells) != 5 or cells[0] not in ("0", "1", "0.0", "1.0"):
-                    raise ValueError(f"{path}, row {n} is not a label of 0 or 1, two ids and two texts")
-                # The files take gigabytes, so keep only enough to tell that a text was too long.
-                first, second = (byte_ids(text.encode()[: self.length + 1]) for text in cells[3:])
-                examples.rows.append(first)
-                examples.pairs.append(second)
-                examples.targets.append(int(float(cells[0])))
+        for n, line in enumerate(read_lines(path), 1):
+            if not line.strip():
+                continue
+            cells = line.rstrip("\n").split("\t")  # a quote is text, as in the benchmark's own loader
+            if len(cells) != 5 or cells[0] not in ("0", "1", "0.0", "1.0"):
+                raise ValueError(f"{path}, line {n} is not a label of 0 or 1, two ids and two texts")
+            # The files take gigabytes, so keep only enough to tell that a text was too long.
+            first, second = (byte_ids(text.encode()[: self.length + 1]) for text in cells[3:])
+            examples.rows.append(first)
+            examples.pairs.append(second)
+            examples.targets.append(int(float(cells[0])))
         if not examples:
             raise ValueError(f"{path} has no rows")
         return examples

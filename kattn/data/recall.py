@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kattn.checks import require_integer
 from kattn.data.examples import IGNORED, SPLITS, Data, Examples, Task
-from kattn.data.settings import number
+from kattn.data.settings import MOST_GENERATED, MOST_LENGTH, number
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Recall(Task):
     The answers never follow the questions, so bidirectional methods can take part.
     """
 
-    length: int = number(256, 4, 2**20)
+    length: int = number(256, 4, MOST_LENGTH)
     pairs: int = number(16)
     symbols: int = number(64, 2, 10_000)  # how many keys there are, and as many values and fillers
     train_rows: int = number(40_000)
@@ -27,6 +28,8 @@ class Recall(Task):
         if self.pairs > min(self.symbols, self.length // 4):
             raise ValueError("task.pairs must be at most task.symbols, and a quarter of task.length")
         counts = (self.train_rows, self.test_rows, self.test_rows)
+        size = sum(counts) * max(self.length, self.symbols)
+        require_integer("the task's rows × the greater of task.length and task.symbols", size, 1, MOST_GENERATED)
         splits = {name: self._generate(count, seed) for seed, (name, count) in enumerate(zip(SPLITS, counts))}
         # Ignoring the key, the best answer is the row's commonest value.
         baseline = np.mean([np.bincount(row[row != IGNORED]).max() for row in splits["test"].targets]) / self.pairs

@@ -5,7 +5,11 @@ import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from kattn.checks import require_choice, require_integer
+
 T = TypeVar("T")
+MOST_LENGTH = 2**20  # tokens a row
+MOST_GENERATED = 2**30  # tokens of a task that makes its own rows
 
 
 def from_table(kind: type[T], table: Mapping[str, Any], section: str) -> T:
@@ -18,17 +22,17 @@ def from_table(kind: type[T], table: Mapping[str, Any], section: str) -> T:
         wanted, limits = typing.get_origin(hints[name]) or hints[name], fields[name].metadata
         if wanted is float and type(value) is int:
             value = float(value)
-        elif wanted is list and isinstance(value, str):
-            value = [value]
+        elif wanted is list and isinstance(value, str | list):
+            value = [value] if isinstance(value, str) else [str(x) if type(x) in (int, float) else x for x in value]
         if type(value) is not wanted or (wanted is list and not all(isinstance(item, str) for item in value)):
             raise ValueError(f"{section}.{name} must be of type {wanted.__name__}, not {value!r}")
-        if "choices" in limits and value not in limits["choices"]:
-            raise ValueError(f"{section}.{name} must be one of {', '.join(limits['choices'])}, not {value!r}")
-        if "least" in limits and not limits["least"] <= value <= limits["most"]:
-            bounds = f"at least {limits['least']}" + (
-                f" and at most {limits['most']}" if limits["most"] < 2**62 else ""
-            )
-            raise ValueError(f"{section}.{name} must be {bounds}, not {value}")
+        if "choices" in limits:
+            require_choice(f"{section}.{name}", value, limits["choices"])
+        elif wanted is int:
+            require_integer(f"{section}.{name}", value, limits["least"], limits["most"])
+        elif wanted is float and not limits["least"] <= value <= limits["most"]:
+            most = f" and at most {limits['most']}" if limits["most"] < 2**62 else " and finite"
+            raise ValueError(f"{section}.{name} must be at least {limits['least']}{most}, not {value}")
         values[name] = value
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:

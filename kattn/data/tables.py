@@ -1,100 +1,97 @@
-"""Named columns from CSV, TSV, JSON Lines, Parquet or a data set."""
+"""The one reader of users' tables. Every format comes as a stream of rows."""
 
-import csv
-import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kattn.data.files import load_splits, read_text
+from kattn.data.files import existing, format_suffix, read_lines, read_text
+from kattn.data.grids import read_delimited, read_workbook
+from kattn.data.rows import Row, mapping_row
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_TITLE_LINES = 20  # a header is looked for this far down
-
-Cells = tuple[str, list[Any]]
-"""Where a row is, for messages, and its cells."""
-
-
-def read_table(path: Path, columns: list[str]) -> list[Cells]:
-    """Column names match in any letter case. Empty rows are skipped."""
-    if path.suffix.lower() == ".parquet":
-        if not path.is_file():
-            raise FileNotFoundError(f"no such file: {path}")
-        return read_rows(load_splits("parquet", data_files=str(path))["train"], columns, str(path))
-    text = read_text(path)
-    if path.suffix.lower() == ".jsonl":
-        return [(where, _pick(row, columns, where)) for where, row in _json_lines(text, path)]
-    return _delimited(text, columns, path)
+_JSON, _WORKBOOKS, _TABBED = (".json", ".jsonl", ".ndjson"), (".xlsx", ".xlsm"), (".tsv", ".tab")
+_UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".zst", ".arrow", ".feather")
+_PARQUET_ROWS = 256  # at a time
 
 
-def read_rows(rows: Iterable[Mapping[str, Any]], columns: list[str], name: str) -> list[Cells]:
-    return [(f"{name}, row {n}", _pick(row, columns, name)) for n, row in enumerate(rows, 1)]
+def is_table(path: Path) -> bool:
+    return format_suffix(path) in (".csv", ".parquet", *_TABBED, *_JSON, *_WORKBOOKS, *_UNREAD)
 
 
-def _find(names: list[str], columns: list[str], where: str) -> list[int]:
-    found = []
-    for column in columns:
-        exact = [n for n, name in enumerate(names) if name == column]
-        alike = exact or [n for n, name in enumerate(names) if name.strip().casefold() == column.casefold()]
-        if len(alike) != 1:
-            problem = "more than one column" if alike else "no column"
-            raise ValueError(f"{where} has {problem} {column!r}; its columns are {', '.join(names)[:200]}")
-        found += alike
-    return found
+def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+    """Each row that is not empty, with all its columns. `wanted` names some, which tell the header from a title.
+
+    Memory does not grow with the rows, except for one JSON document and for a workbook's shared strings.
+    """
+    suffix = format_suffix(existing(path))
+    if suffix in _UNREAD:
+        raise ValueError(f"{path} is a {suffix} file; save the table as CSV, TSV, JSON, .xlsx or Parquet")
+    if suffix == ".parquet":
+        return _parquet(path)
+    if suffix in _WORKBOOKS:
+        return read_workbook(path, wanted)
+    if suffix in _JSON:
+        return _json_lines(path) if _has_json_lines(path, suffix) else _json_document(path)
+    return read_delimited(path, wanted, "\t,;|" if suffix in _TABBED else ",\t;|")
 
 
-def _pick(row: Mapping[str, Any], columns: list[str], where: str) -> list[Any]:
-    cells = list(row.values())
-    return [cells[n] for n in _find(list(row), columns, where)]
+def _parquet(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
 
-
-def _json_lines(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    for n, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                row = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {n} is not JSON: {error.msg}") from None
-            if not isinstance(row, dict):
-                raise ValueError(f"{path}, line {n} is not a JSON object")
-            yield f"{path}, line {n}", row
-
-
-def _delimited(text: str, columns: list[str], path: Path) -> list[Cells]:
-    """The header is the first line that holds the wanted columns, under whichever separator shows them."""
-    csv.field_size_limit(2**31 - 1)
-    lines, wanted = io.StringIO(text).readlines(), {column.casefold() for column in columns}
-    candidates = [
-        (n, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        for (n, line), separator in itertools.product(enumerate(lines[:_TITLE_LINES]), ",\t;|")
-    ]
-    skip, separator, header = max(
-        candidates, key=lambda c: (len(wanted & {name.strip().casefold() for name in c[2]}), -c[0], len(c[2]))
-    )
-    places = _find(header, columns, str(path))
-
-    def parse(quoting: Any) -> list[Cells]:
-        spaced = any(separator + " " + name in lines[skip] for name in header)
-        reader = csv.reader(
-            lines[skip + 1 :], delimiter=separator, quoting=quoting, strict=True, skipinitialspace=spaced
-        )
-        rows = []
+    with path.open("rb") as file:
         try:
-            for cells in reader:
-                where = f"{path}, line {skip + 1 + reader.line_num}"
-                if not any(cell.strip() for cell in cells):
-                    continue
-                if len(cells) <= max(places) or any(cell.strip() for cell in cells[len(header) :]):
-                    raise ValueError(f"{where} has {len(cells)} cells, but the header has {len(header)}")
-                rows.append((where, [cells[n] for n in places]))
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {skip + 1 + reader.line_num} has a stray quote ({error})") from None
-        return rows
+            table = pyarrow.parquet.ParquetFile(file)
+            names, batches = tuple(table.schema_arrow.names), table.iter_batches(_PARQUET_ROWS)
+            rows = (cells for batch in batches for cells in zip(*(column.to_pylist() for column in batch.columns)))
+            for n, cells in enumerate(rows, 1):
+                if any(cell is not None for cell in cells):
+                    yield Row(f"{path}, row {n}", names, cells)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise ValueError(f"{path} is not a Parquet file that can be read: {error}") from None
 
-    # In a TSV whose every line is a whole row, a quote that does not wrap its cell is just a character.
-    split = [line.rstrip("\n").split("\t") for line in lines[skip + 1 :] if line.strip()] if separator == "\t" else [[]]
-    whole = all(len(cells) == len(header) for cells in split)
-    bare = whole and any(cell.startswith('"') and not cell.endswith('"') for cells in split for cell in cells)
-    return parse(csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL)
+
+def _has_json_lines(path: Path, suffix: str) -> bool:
+    """Either layout gets saved under either suffix. In one document, no whole object has a line before another."""
+    top = list(itertools.islice(filter(None, map(str.strip, read_lines(path))), 2))
+    if suffix != ".json":
+        return not top or not top[0].startswith("[")
+    return len(top) == 2 and top[0].endswith("}") and top[0][0] == top[1][0] == "{"
+
+
+def _json_lines(path: Path) -> Iterator[Row]:
+    for n, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            yield _json_row(f"{path}, line {n}", _parse(line.rstrip(), path, n))
+
+
+def _json_document(path: Path) -> Iterator[Row]:
+    """A list of objects, alone or inside an object; or an object of columns, as pandas writes by default."""
+    records = _parse(read_text(path), path, 1)
+    if isinstance(records, dict):
+        lists = [key for key, x in records.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        columns = {key: dict(enumerate(x)) if isinstance(x, list) else x for key, x in records.items()}
+        indices = [list(x) if isinstance(x, dict) else None for x in columns.values()]
+        if len(lists) == 1:
+            records = records[lists[0]]
+        elif not lists and indices and indices[0] is not None and all(x == indices[0] for x in indices):
+            records = [{key: column[index] for key, column in columns.items()} for index in indices[0]]
+    if not isinstance(records, list):
+        raise ValueError(f"{path} is not one table: it should hold a list of objects, or an object of equal columns")
+    for n, record in enumerate(records, 1):
+        yield _json_row(f"{path}, row {n}", record)
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {first_line + error.lineno - 1} is not JSON: {error.msg}") from None
+    except RecursionError:
+        raise ValueError(f"{path}, line {first_line} is nested too deeply to be a table") from None
+
+
+def _json_row(where: str, record: Any) -> Row:
+    if not isinstance(record, dict):
+        raise ValueError(f"{where} is not a JSON object")
+    return mapping_row(where, record)

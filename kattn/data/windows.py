@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kattn.data.files import read_text
+from kattn.data.sources import read_corpus
 
 _PIECE = 2**18  # characters; a tokenizer's memory is a hundred times its text's
 
@@ -48,7 +48,7 @@ def _special_ids(tokenizer: Any) -> tuple[Any, Any]:
 
 def _items(data: Any) -> Iterator[Any]:
     if isinstance(data, str | Path):
-        yield (data if isinstance(data, str) else read_text(data)) + "\n"
+        yield (data if isinstance(data, str) else read_corpus(data)) + "\n"
     elif isinstance(data, Mapping):
         if "input_ids" in data:
             masks = data.get("attention_mask")

@@ -86,6 +86,11 @@ def test_language_splits_hold_each_byte_once():
     assert 3 < data.baseline < 5
 
 
+def test_a_language_is_learned_from_a_tables_text():
+    Path("a.txt").write_text("\n".join(text for text, _ in ROWS), encoding="utf-8")
+    assert Language([write_csv("a.csv")]).load().fingerprint() == Language(["a.txt"]).load().fingerprint()
+
+
 def test_the_saved_tokenizer_gives_the_training_ids(tmp_path):
     import transformers
 
@@ -128,6 +133,16 @@ def test_json_lines_parquet_and_data_sets():
     assert contents(Classification("rows.parquet").load()) == contents(Classification("set").load()) == sorted(ROWS)
 
 
+@pytest.mark.parametrize("folder", ["set", "set [1]"])
+def test_a_folder_of_tables_is_read_as_its_files_are(folder):
+    pytest.importorskip("datasets")
+    Path(folder).mkdir()
+    write_csv(f"{folder}/train.csv", delimiter=";")
+    write_csv(f"{folder}/test.csv", [("NA", "good")], before="Held out\n\n")
+    data = Classification(folder).load()
+    assert (contents(data), len(data.splits["test"])) == (sorted([*ROWS, ("NA", "good")]), 1)
+
+
 @pytest.mark.parametrize("name", ["text", "image"])
 def test_the_hub_tasks_on_data_of_their_layout(name):
     datasets = pytest.importorskip("datasets")
@@ -149,6 +164,14 @@ def test_retrieval():
     assert [data.tokenizer.decode(row) for row in data.splits["test"].pairs] == ["b'defghi", "b'x'"]
     assert (data.head, data.splits["test"].targets) == ("pair", [1, 0])
     assert "1 of 2 rows are longer than 8" in data.notes[0]
+
+
+def test_retrieval_takes_quotes_as_text():
+    for part in ("train", "eval", "test"):
+        Path(f"new_aan_pairs.{part}.tsv").write_text('1\tA\tB\ta\t"open\n0\tA\tC\t"b"\tshut"\n')
+    data = Retrieval(".").load()
+    test = data.splits["test"]
+    assert [data.tokenizer.decode(row) for row in test.rows + test.pairs] == ["a", '"b"', '"open', 'shut"']
 
 
 def test_pathfinder():
@@ -180,7 +203,17 @@ def test_words_come_from_the_training_rows_and_cuts_are_counted():
         (ROWS, {"label": "stars"}, "no column 'stars'; its columns are text, label"),
         (ROWS, {"test": "test.csv"}, "test.csv, line 2 has the label 'fine', which no training row has"),
         ([("a", "good"), ("b", "Good")], {}, "line 3 has the label 'Good', but others have 'good'"),
-        ([("a", "1"), ("b", "1.0")], {}, "use one spelling"),
+        ([("a", "1"), ("b", "01")], {}, "use one spelling"),
+        ([("a", "fine"), ("b", "Fine."), ("c", "bad")], {}, "use one spelling"),
+        *(
+            ([("a", "good"), ("b", "bad"), ("c", mark)], {}, "line 4 has the label .* marks a missing value")
+            for mark in ("NA", "NULL", "#N/A", "n/a", "nan", "#VALUE!")
+        ),
+        ([("a", "1"), ("b", "0"), ("c", "None")], {}, "line 4 has the label 'None' among numbers"),
+        ([("a", "1"), ("b", "0.73")], {}, "line 3 has the label '0.73', which is a score"),
+        ([("a", n) for n in range(30)], {}, "ids or scores"),
+        ([("a", ["x", "y"]), ("b", ["x"])], {}, "line 2 .* is a list"),
+        (ROWS, {"classes": ["good", "fine"]}, "'bad', which is not in task.classes"),
         ([("a", "1"), ("b", "")], {}, "line 3 has no label"),
         ([("a", "1"), ("b", "c", "0")], {}, "line 3 has 3 cells"),
         ([("a", "1"), ("b", "0")], {}, "too few"),
@@ -194,10 +227,35 @@ def test_bad_tables(rows, options, message):
         Classification(write_csv("rows.csv", rows), **options).load()
 
 
-def test_a_label_of_nan_is_a_missing_label():
-    Path("rows.jsonl").write_text('{"text": "a", "label": 1}\n{"text": "b", "label": NaN}')
-    with pytest.raises(ValueError, match="line 2 has no label"):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "b", "label": NaN}', "rows.jsonl, line 2 has no label"),
+        ('{"text": "b", "label": [1, 2]}', "rows.jsonl, line 2 .* is a list"),
+        ('{"text": "b\\ud83d", "label": 0}', "rows.jsonl, line 2 .* lone surrogate"),
+    ],
+)
+def test_bad_json_lines(line, message):
+    Path("rows.jsonl").write_text('{"text": "a", "label": 1}\n' + line)
+    with pytest.raises(ValueError, match=message):
         Classification("rows.jsonl").load()
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "classes", "names"),
+    [
+        (["0", "1", "0.0", "1"], ["0.0", "1.0"], [], ["0", "1"]),
+        (["cafe\u0301", "th\xe9", "caf\xe9", "the\u0301"], ["cafe\u0301", "th\xe9"], [], ["caf\xe9", "th\xe9"]),
+        (["FALSE", "TRUE"] * 2, ["False", "true"], [], ["FALSE", "TRUE"]),
+        (["EU", "NA"] * 2, ["EU", "NA"], ["NA", "EU"], ["EU", "NA"]),
+        (["0.5", "1.0"] * 2, ["0.5", "1"], ["0.5", "1"], ["0.5", "1.0"]),
+    ],
+)
+def test_one_class_however_programs_spell_it(train, test, classes, names):
+    files = {name: write_csv(name, [("x", label) for label in labels]) for name, labels in [("a", train), ("b", test)]}
+    data = Classification(files["a"], files["b"], files["b"], classes=classes).load()
+    assert (data.labels, data.splits["train"].targets, data.splits["test"].targets) == (names, [0, 1, 0, 1], [0, 1])
+    assert data.notes == [f"2 classes, with their rows: {names[0]!r} 2, {names[1]!r} 2"]
 
 
 def test_the_baseline_takes_the_better_trivial_rule():
