@@ -1,7 +1,13 @@
+import csv
 import json
+import os
+import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
@@ -9,6 +15,7 @@ from safetensors.torch import save_file
 import kattn
 from kattn.cli import main
 from kattn.data.files import builtin_text
+from kattn.data.outputs import claim
 from tests.hf.models import build, tokenizer
 from tests.support import gaussian
 
@@ -58,6 +65,18 @@ def test_a_data_set(tmp_path):
     assert len({measured("llama", *source)["outputs"]["exact"]["perplexity"] for source in sources}) == 1
 
 
+def test_a_table_needs_no_datasets(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    text = "\n".join(filter(str.strip, TEXT.split("\n")))
+    Path("text.txt").write_text(text, encoding="utf-8")
+    with open("rows.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=";").writerows([("id", "body"), *enumerate(text.split("\n"))])
+    sources = (["--dataset", "rows.csv"], ["--text", "rows.csv"], ["--text", "text.txt"])
+    assert len({measured("llama", *source)["outputs"]["exact"]["perplexity"] for source in sources}) == 1
+    assert main(["measure", "llama", "--dataset", "some/name"]) == 1
+    assert "pip install datasets" in capsys.readouterr().err
+
+
 def test_an_image():
     build("vit").save_pretrained("vit")
     transformers.ViTImageProcessorPil(size={"height": 40, "width": 40}).save_pretrained("vit")
@@ -91,6 +110,56 @@ def test_convert_then_measure(capsys):
     assert "converted" in capsys.readouterr().out
 
 
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_convert_keeps_companions_and_leaves_other_copies_of_the_weights():
+    kept = ["modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "sparse_linear.pt", "LICENSE"]
+    own = files_in("llama")
+    for name in [*kept, "pytorch_model.bin", "onnx/model.onnx", ".git/HEAD"]:
+        Path("llama", name).parent.mkdir(exist_ok=True)
+        Path("llama", name).write_text(name)
+    assert main(["convert", "llama", "--output", "llama/out"]) == 0
+    assert files_in("llama/out") == {*own, *kept}
+    assert [Path("llama/out", name).read_text() for name in kept] == kept
+
+
+def test_convert_writes_nothing_beside_its_output():
+    Path("parent/out").mkdir(parents=True)
+    os.utime("parent", (0, 0))  # permissions would not stop root, but any new entry moves this
+    assert main(["convert", "llama", "--output", "parent/out"]) == 0
+    assert Path("parent").stat().st_mtime == 0
+
+
+def test_convert_refuses_a_folder_in_use(capsys):
+    with claim(Path("out")):
+        assert main(["convert", "llama", "--output", "out"]) == 1
+    assert "in use by another" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("moment", ["moving.json", "config.json"])
+def test_convert_clears_what_a_killed_run_left(moment, monkeypatch):
+    rename = Path.rename
+
+    def snapshot(self, target):
+        if target.name == moment:
+            shutil.copytree("first", "killed")
+        return rename(self, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", snapshot)
+        assert main(["convert", "llama", "--output", "first"]) == 0
+    assert main(["convert", "llama", "--output", "killed"]) == 0
+    assert files_in("killed") == files_in("llama")
+
+
+def test_running_out_of_memory_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setattr("kattn.cli.measure._check", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    assert main(["measure"]) == 1
+    assert "out of memory" in capsys.readouterr().err
+
+
 def test_convert_calibrates(capsys):
     assert main(["convert", "llama", "--output", "out", "--text", "text.txt", "--max-error", "0.1"]) == 0
     assert "checked" in capsys.readouterr().out
@@ -111,6 +180,13 @@ def test_convert_calibrates(capsys):
         ("measure llama --device gpu", "cannot use device"),
         ("measure llama --json no/such.json", "cannot write"),
         ("measure llama --text text.txt --json text.txt", "overwrite"),
+        ("measure llama --json llama/config.json", "overwrite"),
+        ("measure llama --json llama/model.safetensors", "overwrite"),
+        ("measure llama --dataset missing.csv", "no such file: missing.csv"),
+        ("measure llama --length 1000000000", "--length must be at most 1,048,576"),
+        ("distill llama --data text.txt --output out --length 1000000000", "--length must be at most 1,048,576"),
+        ("measure llama --method performer:features=1000000000", "at most 65,536"),
+        ("measure llama --seeds 1000000000", "seeds must be at most 1,000"),
         ("measure ./missing", "no such model folder"),
         ("measure --tensors text.txt", "not a safetensors file"),
         ("convert llama --output llama", "already exists"),

@@ -1,11 +1,14 @@
 """The `kattn` command. Its modules import torch only once the arguments have parsed."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from kattn.cli import convert, distill, measure, train
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,11 +27,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         extra = [word for word in extra if word.startswith("-")]
     if extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the terminal cannot show must not stop a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments.run(arguments)
     except (ValueError, OSError) as error:
-        print(f"kattn: error: {' '.join(str(error).split())}", file=sys.stderr)
-        return 1
+        return _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # torch's allocator for the CPU raises a plain RuntimeError.
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            raise
+        return _fail(f"out of memory; try a shorter length, a smaller batch or a smaller model. {error}")
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _fail(message: str) -> int:
+    print(f"kattn: error: {' '.join(message.split())}", file=sys.stderr)
+    return 1

@@ -1,14 +1,14 @@
 """`kattn convert`."""
 
 import argparse
-import contextlib
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 from kattn.cli import common
+from kattn.data.companions import copy_companions, find_companions
+from kattn.data.outputs import model_folder
 
 
 def add_parser(commands: Any) -> None:
@@ -37,6 +37,12 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
+    with model_folder(arguments.output) as folder:
+        _convert(arguments, folder)
+    print(f"Saved. Load it with kattn.from_pretrained({str(arguments.output)!r}).")
+
+
+def _convert(arguments: argparse.Namespace, folder: Path) -> None:
     from rich.console import Console
 
     from kattn.methods.spelling import parse_method
@@ -58,7 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
             results = calibrate(model, inputs, arguments.max_error, progress=progress)
             headers, rows = ["tuned\nerror", "checked\nerror"], [(status, errors) for status, *errors in results]
         progress("saving")
-        _save(model, arguments.model, arguments.output)
+        model.save_pretrained(folder)
+        copy_companions(find_companions(arguments.model, arguments.output), folder)
     cells = [
         [
             s.path,
@@ -70,31 +77,12 @@ def run(arguments: argparse.Namespace) -> None:
     Console().print(tables.table(arguments.model, ["layer", "method", *headers], cells, left=2))
     for notice in notices:
         print(f"kattn: {notice.message}", file=sys.stderr)
-    print(f"Saved. Load it with kattn.from_pretrained({str(arguments.output)!r}).")
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    output = arguments.output
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise ValueError(f"{output} already exists and is not an empty folder")
+    common.check_length(arguments.length)
     has_sample = any((arguments.text, arguments.image, arguments.audio, arguments.dataset))
     if has_sample != (arguments.max_error is not None):
         raise ValueError("--max-error and a sample (--text, --image, --audio or --dataset) go together")
     if has_sample and (arguments.method or arguments.layer):
         raise ValueError("--max-error chooses each layer's method, so it takes no --method or --layer")
-
-
-def _save(model: Any, name: str, output: Path) -> None:
-    """The model with its tokenizer or processor. The config comes last, so a folder that loads is whole."""
-    import transformers
-
-    output = output.resolve()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
-        folder = Path(scratch, "model")
-        model.save_pretrained(folder)
-        with contextlib.suppress(OSError, ValueError):  # a model may have none
-            transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
-        output.mkdir(exist_ok=True)
-        for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):
-            file.rename(output / file.name)

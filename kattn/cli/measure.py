@@ -1,6 +1,7 @@
 """`kattn measure`."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _check(arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of measuring."""
+    common.check_length(arguments.length)
     if arguments.tensors and (arguments.model or arguments.length or arguments.recall):
         raise ValueError("--tensors takes no MODEL, --length or --recall")
     if arguments.causal and not arguments.tensors:
@@ -82,7 +84,19 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("measure one image or sound at a time")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"cannot write {arguments.json}: it is a folder, or its folder does not exist")
-    if arguments.json and arguments.json.resolve() in [p.resolve() for p in (arguments.text, arguments.tensors) if p]:
-        raise ValueError(f"--json would overwrite the input {arguments.json}")
+    if arguments.json and _holds_other_data(arguments.json):
+        raise ValueError(f"--json would overwrite {arguments.json}, which is not an earlier report")
     if arguments.plots and arguments.plots.is_file():
         raise ValueError(f"cannot write plots into {arguments.plots}: it is a file")
+
+
+def _holds_other_data(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size == 0:
+        return False
+    with path.open("rb") as file:
+        if not file.read(64).lstrip().startswith(b"{"):  # spares reading a file of weights
+            return True
+    try:
+        return not {"format", "subject", "layers", "summaries"} <= json.loads(path.read_bytes()).keys()
+    except ValueError:
+        return True

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kattn.checks import require_integer
 from kattn.conversion.hf.layers import Layer
 from kattn.conversion.plan import install, layer_status, make_plan, mechanism_of, require_layers
 from kattn.measuring.comparison import Comparison
@@ -26,6 +27,7 @@ Progress = Callable[[str], None]
 
 OWN = "converted"  # the label of a converted model's own methods and projections
 _DEFAULTS = ("refined", "performer", "nystrom")
+_MOST_SEEDS, _MOST_PLANTED = 1000, 10_000
 _SWEEPS = {
     "tolerance": (0.0125, 0.025, 0.1, 0.2),
     "features": (64, 128, 256, 512, 1024),
@@ -57,11 +59,13 @@ def measure(
         tokenizer: For the recall probe and the mask token; by default the one saved with the model.
         progress: Told what is being measured.
     """
+    require_integer("seeds", seeds, 1, _MOST_SEEDS)
+    require_integer("recall", recall, 0, _MOST_PLANTED)
     layers = require_layers(model)
     batch = as_batch(model, inputs)
     device = next(model.parameters()).device
     own = methods is None and any(not status.method.is_exact for status in layer_status(model))
-    chosen = {} if own else _parse(methods, seeds, device)
+    chosen = {} if own else _parse(methods, device)
     swept = _swept(chosen) if sweep else chosen
     stock = exact_twin(model)
     if tokenizer is None and "input_ids" in batch and (recall or type(model).__name__.endswith("ForMaskedLM")):
@@ -77,6 +81,7 @@ def measure(
             return exact()
         progress(layer.path)
         start = clock(device)
+        _require_finite(f"in the exact model's {layer.path}, the ", query, key, value)
         rivals: dict[str, tuple[Method, Tensor | None]] = {
             label: (method, None)
             for label, method in swept.items()
@@ -132,7 +137,8 @@ def measure_tensors(
     **options: Any,
 ) -> Report:
     """`measure` for one attention call. `options` (`key_mask`, `is_causal`, ...) go to `kattn.attention`."""
-    chosen = _parse(methods, seeds, query.device)
+    require_integer("seeds", seeds, 1, _MOST_SEEDS)
+    chosen = _parse(methods, query.device)
     report = Report(f"query {list(query.shape)}, key {list(key.shape)}, {_name(query.dtype)}", hardware(query.device))
     rivals: dict[str, tuple[Method, Tensor | None]] = {}
     for label, method in (_swept(chosen) if sweep else chosen).items():
@@ -143,6 +149,7 @@ def measure_tensors(
     attention(query[..., :0, :], key, value, "exact")  # names what is wrong with the shapes
     if 0 in (query.numel(), value.numel()) or not rivals:
         raise ValueError("; ".join(report.notes) or "the tensors are empty")
+    _require_finite("", query, key, value)
     comparison = Comparison(seeds, report.layers)
     comparison.add(
         "attention", (query, key, value), options, lambda: attention(query, key, value, "exact", **options), rivals
@@ -150,9 +157,14 @@ def measure_tensors(
     return _finished(report)
 
 
-def _parse(methods: Methods, seeds: int, device: torch.device) -> dict[str, Method]:
-    if seeds < 1:
-        raise ValueError(f"seeds must be at least 1, not {seeds}")
+def _require_finite(place: str, *tensors: Tensor) -> None:
+    for name, x in zip(("query", "key", "value"), tensors):
+        if not (finite := x.isfinite()).all():
+            first = [int(n) for n in torch.unravel_index(finite.flatten().byte().argmin(), x.shape)]
+            raise ValueError(f"{place}{name} has NaN or infinity, first at {first}, so no error can be measured")
+
+
+def _parse(methods: Methods, device: torch.device) -> dict[str, Method]:
     listed: Any = (
         _DEFAULTS if methods is None else [methods] if isinstance(methods, Method | str | Mapping) else methods
     )
@@ -174,8 +186,8 @@ def _swept(methods: dict[str, Method]) -> dict[str, Method]:
 def _recall_probe(task: Task, tokenizer: Any, count: int) -> RecallProbe | None:
     if count == 0:
         return None
-    if count < 0 or getattr(task, "figure", None) != "perplexity" or tokenizer is None:
-        raise ValueError("the recall probe needs a positive count, a causal language model and its tokenizer")
+    if getattr(task, "figure", None) != "perplexity" or tokenizer is None:
+        raise ValueError("the recall probe needs a causal language model and its tokenizer")
     ids, mask = task.batch["input_ids"][0], task.batch.get("attention_mask")
     return RecallProbe(ids if mask is None else ids[mask[0].bool()], tokenizer, count)
 

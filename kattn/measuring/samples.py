@@ -13,10 +13,13 @@ import transformers
 # In 5.17 the top-level name demands torchvision, which the class itself does without.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from kattn.checks import require_integer
 from kattn.conversion.hf.loading import from_pretrained, is_converted, known_class
 from kattn.data.files import read_audio
+from kattn.data.settings import MOST_LENGTH
 
 DEFAULT_LENGTH = 8192
+_MOST_SIDE = 2**13  # pixels
 CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages, so that only the start of a huge file is read
 
 
@@ -61,6 +64,8 @@ def input_kind(config: Any) -> str:
 
 def text_length(config: Any, length: int | None) -> int:
     """`length`, or by default as many tokens as the model takes, up to DEFAULT_LENGTH."""
+    if length is not None:
+        require_integer("length", length, 2, MOST_LENGTH)
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if limit and "roberta" in config.model_type:
@@ -90,6 +95,7 @@ def image_inputs(name: str, model: Any, image: Any, length: int | None) -> dict[
     if not isinstance(patch, int):
         raise ValueError("this model has no patch size, so its length cannot be set")
     side = max(round(math.sqrt(length)), 1) * patch
+    require_integer(f"the side in pixels of an image of {length:,} patches", side, 1, _MOST_SIDE)
     inputs = dict(processor(image.resize((side, side)), do_resize=False, do_center_crop=False, return_tensors="pt"))
     if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
         inputs["interpolate_pos_encoding"] = True

@@ -34,6 +34,21 @@ def test_padding_counts_in_no_error():
     assert (padded.error, padded.baseline) == pytest.approx((plain.error, plain.baseline), rel=1e-4)
 
 
+@pytest.mark.parametrize(("index", "name", "number"), [(0, "query", math.nan), (2, "value", math.inf)])
+def test_tensors_that_are_not_finite_are_refused(index, name, number):
+    tensors = list(gaussian())
+    tensors[index][1, 0, 7, 3] = number
+    with pytest.raises(ValueError, match=rf"{name} has NaN or infinity, first at \[1, 0, 7, 3\]"):
+        kattn.measure_tensors(*tensors, PERFORMER)
+
+
+def test_a_model_that_overflows_is_refused():
+    model = build("llama")
+    model.model.layers[1].self_attn.k_proj.weight.data.fill_(math.inf)
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn, the key has NaN"):
+        kattn.measure(model, inputs("llama"), PERFORMER)
+
+
 def test_no_square_matrix_is_held():
     tensors = gaussian(8192, batch=1, heads=1)
     assert peak_bytes(lambda: kattn.measure_tensors(*tensors, PERFORMER, seeds=1), torch.device("cpu")) < 8192**2 / 4
