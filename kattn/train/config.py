@@ -25,13 +25,13 @@ _SECTIONS = ("task", "method", "model", "train")
 
 @dataclass(frozen=True)
 class ModelSettings:
-    layers: int = number(2)
-    width: int = number(64)
+    layers: int = number(2, 1, 2**10)
+    width: int = number(64, 1, 2**14)
     heads: int = number(2)
-    feed_forward: int = number(128)
+    feed_forward: int = number(128, 1, 2**16)
     dropout: float = number(0.1, 0, 0.99)
     positions: str = choice(*POSITIONS)
-    conv_kernel: int = number(0, 0)
+    conv_kernel: int = number(0, 0, 2**12)
     redraw_every: int = number(0, 0)
     matching_init: bool = False
     query_bias: float = number(0.0, 0)
@@ -39,9 +39,9 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = number(1000)
+    steps: int = number(1000, 1, 10**9 - 1)
     warmup: int = number(100, 0)
-    batch: int = number(32)  # rows a step, over all processes and accumulation
+    batch: int = number(32, 1, 2**16)  # rows a step, over all processes and accumulation
     accumulation: int = number(1)
     learning_rate: float = number(1e-3, 0)
     weight_decay: float = number(0.0, 0)

@@ -12,18 +12,21 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from tqdm.auto import tqdm
 
+from kattn.checks import require_integer
 from kattn.conversion.hf.layers import find_layers
 from kattn.conversion.plan import Choice, LayerStatus, install, layer_status, make_plan, mechanism_of, require_layers
+from kattn.data.companions import copy_companions, find_companions
 from kattn.data.examples import Data, Examples
+from kattn.data.outputs import claim
 from kattn.data.settings import from_table
 from kattn.data.windows import spread, token_rows
 from kattn.measuring.copies import exact_twin, twin
 from kattn.measuring.samples import saved_tokenizer, text_length
 from kattn.measuring.tasks import choose_task
 from kattn.methods.performer import Performer
+from kattn.train.accelerators import own_accelerator
 from kattn.train.config import TrainSettings
 from kattn.train.folder import Folder
 from kattn.train.loop import Loop
@@ -31,6 +34,7 @@ from kattn.train.stages import Adapters, Features, Lesson
 
 _LENGTH = 2048
 _VALIDATION_ROWS = 2
+_MOST_RANK = 2**10
 
 
 def distill(
@@ -60,7 +64,8 @@ def distill(
 
     Args:
         model: A transformers encoder or decoder.
-        data: Texts, `Path`s of text files, token ids, mappings with `input_ids` or `text`, or an iterable of these.
+        data: Texts, `Path`s of text files or tables, token ids, mappings with `input_ids` or `text`, or an
+            iterable of these.
         method: A Performer or a Nystrom, as for `convert`. By default the model's own, or if it has none,
             `Performer(features=64, window=256)` for a decoder and a window of 64 for an encoder.
         steps: Of the first stage, which trains only the features.
@@ -79,11 +84,14 @@ def distill(
     plan, layers = _plan(model, method, lora_steps), find_layers(model)
     if precision not in ("fp32", "bf16"):
         raise ValueError(f"precision must be fp32 or bf16, not {precision!r}")
-    if min(steps, lora_steps) < 0 or min(lora_rank, test_rows) < 1:
-        raise ValueError("steps and lora_steps must be at least 0, and lora_rank and test_rows at least 1")
+    require_integer("steps", steps, 0)
+    require_integer("lora_steps", lora_steps, 0)
+    require_integer("lora_rank", lora_rank, 1, _MOST_RANK)
+    require_integer("test_rows", test_rows, 1)
     tokenizer = tokenizer or saved_tokenizer(model)
     length = text_length(model.config, length) if length else min(text_length(model.config, None), _LENGTH)
-    splits = _splits(model, data, held_out, tokenizer, length, test_rows)
+    apart = not (resume and output is not None and _validates_on_training(Folder(Path(output))))
+    splits = _splits(model, data, held_out, tokenizer, length, test_rows, apart)
     learned = [status._replace(method=status.method.learning()) for status in plan]
     first, second = (
         _settings(count, rate, batch, seed) for count, rate in ((steps, learning_rate), (lora_steps, lora_rate))
@@ -98,13 +106,14 @@ def distill(
     kept = {layer.path for layer, now, new in zip(layers, layer_status(model), learned) if now == new}
     _copy_tables(model, student, kept)
 
-    with _workspace(model, output) as folder:
-        tables: dict[str, Any] = {"model": identity, "distill": {"steps": steps, "lora_steps": lora_steps}}
-        folder.check(tables, resume)
-        folder.write("run.json", tables)
-        accelerator = Accelerator(device_placement=False)
+    # The stages cast for themselves, so Accelerate must not.
+    with _workspace(model, output) as folder, own_accelerator("fp32", place=False) as accelerator:
         if accelerator.num_processes > 1:
             raise ValueError("distillation runs in one process")
+        schedule = {"steps": steps, "lora_steps": lora_steps, "validation_apart": apart}
+        tables: dict[str, Any] = {"model": identity, "distill": schedule}
+        folder.check(tables, resume)
+        folder.write("run.json", tables)
 
         def run(stage: Any, name: str) -> None:
             say(f"training the {name}")
@@ -147,22 +156,28 @@ def _plan(model: Any, method: Choice | None, lora_steps: int) -> list[LayerStatu
     return plan
 
 
-def _splits(model: Any, data: Any, held_out: Any, tokenizer: Any, length: int, test_rows: int) -> Data:
+def _validates_on_training(folder: Folder) -> bool:
+    """Whether the folder's run is from 0.2.0, which set no row aside from under ten. It resumes on the same rows."""
+    started = folder.read("run.json") if (folder.path / "run.json").is_file() else {}
+    return "distill" in started and not started["distill"].get("validation_apart")
+
+
+def _splits(model: Any, data: Any, held_out: Any, tokenizer: Any, length: int, test_rows: int, apart: bool) -> Data:
     rows = token_rows(data, tokenizer, length)
     if held_out is not None:
         test = spread(token_rows(held_out, tokenizer, length), test_rows)
     else:
         cut = len(rows) - min(test_rows, max(len(rows) // 10, 1))
         rows, test = rows[:cut], rows[cut:]
-    if not rows or not test:
+    spare = max(min(len(rows) // 10, _VALIDATION_ROWS), int(apart))
+    if len(rows) <= spare or not test:
         raise ValueError(
-            f"there is too little text for a row of {length} tokens to train on and one to hold out "
-            "(a str is taken as the text itself, and a pathlib.Path as a file)"
+            f"there is too little text for a row of {length} tokens to train on, one to validate on and one to "
+            "hold out (a str is taken as the text itself, and a pathlib.Path as a file)"
         )
     vocabulary = len(model.get_input_embeddings().weight)
     if any(row.min() < 0 or row.max() >= vocabulary for row in (*rows, *test)):
         raise ValueError(f"the data has token ids outside the model's vocabulary of {vocabulary}")
-    spare = min(len(rows) // 10, _VALIDATION_ROWS)
     parts = {"train": rows[: len(rows) - spare], "validation": rows[-max(spare, 1) :], "test": test}
     splits = {name: Examples([row + 1 for row in part], [0] * len(part)) for name, part in parts.items()}
     return Data("sequence", vocabulary + 1, length, [], splits, math.nan)
@@ -192,8 +207,10 @@ def _workspace(model: Any, output: str | os.PathLike[str] | None) -> Iterator[Fo
     trainable = [(x, x.requires_grad) for x in model.parameters()]
     devices = [model.device] if model.device.type == "cuda" else []
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices), torch.enable_grad():
+        path = Path(scratch if output is None else output)
         try:
-            yield Folder(Path(scratch if output is None else output))
+            with claim(path):
+                yield Folder(path)
         finally:
             for x, requires_grad in trainable:
                 x.requires_grad_(requires_grad)
@@ -224,4 +241,15 @@ def _publish(model: Any, tokenizer: Any, report: dict[str, Any], folder: Folder)
             model.save_pretrained(scratch)
             if tokenizer is not None:
                 tokenizer.save_pretrained(scratch)
+            # Another tokenizer's files would mix with the source's.
+            if model.name_or_path and (tokenizer is None or tokenizer.name_or_path == model.name_or_path):
+                copy_companions(_companions(model.name_or_path, folder.path), scratch)
     folder.write("metrics.json", report)
+
+
+def _companions(name: str, output: Path) -> dict[str, Path]:
+    """None, if the place that the model came from is out of reach by now: that is no reason to lose the run."""
+    try:
+        return find_companions(name, output)
+    except (OSError, ValueError):
+        return {}

@@ -28,13 +28,12 @@ def metric_of(model: Any) -> str:
 def evaluate(model: Any, examples: Examples, batch: int) -> dict[str, float]:
     """`loss`, the model's metric, and `attention_error`."""
     order = np.argsort([len(row) for row in examples.rows], kind="stable")
-    sums = torch.zeros(3, dtype=torch.float64, device=model.device)
+    sums = np.zeros(3)  # on the host: not every device has float64
     for rows in np.split(order, range(batch, len(order), batch)):
         inputs, targets = collate(examples[rows], model.device, model.config.max_position_embeddings)
         logits = model(**inputs).logits
-        sums += torch.stack(
-            [total_loss(logits, targets), (logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()]
-        )
+        found = total_loss(logits, targets), (logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()
+        sums += [figure.item() for figure in found]
     loss, accuracy, _ = (sums / sums[2]).tolist()
     inputs, _ = collate(examples[range(min(batch, len(examples), 4))], model.device)
     metric = loss / math.log(2) if model.is_causal else accuracy

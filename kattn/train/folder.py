@@ -3,16 +3,24 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kattn.data.outputs import contents
 from kattn.methods.spelling import method_table, parse_method
 
 FORMAT = 1
 _UNFINISHED = ".unfinished-"
-_MAY_CHANGE = {"train.device", "train.recompute"}  # between a run and its resumption
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]{9})")
+# Between a run and its resumption. The data itself is compared by its fingerprint.
+_MAY_CHANGE = {"train.device", "train.recompute", "task.files"}
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step:09d}"
 
 
 class Folder:
@@ -21,15 +29,15 @@ class Folder:
 
     def check(self, tables: dict[str, dict[str, Any]], resume: bool) -> None:
         """Refuse a folder that holds anything but, when resuming, this same run."""
-        if not self.path.exists() or (
-            self.path.is_dir() and all(p.name.startswith(_UNFINISHED) for p in self.path.iterdir())
-        ):
+        if all(path.name.startswith(_UNFINISHED) for path in contents(self.path)):
             return
         if not (self.path / "run.json").is_file():
             raise ValueError(f"{self.path} already exists and holds no kattn run; choose another --output")
         if not resume:
             raise ValueError(f"{self.path} already holds a run; continue it with --resume, or choose another --output")
         before = self.read("run.json")
+        if {name for name, table in before.items() if isinstance(table, dict)} != set(tables):
+            raise ValueError(f"{self.path} holds another kind of run, which this command cannot resume")
         if "method" in before:  # a run from before an option existed had its default
             before["method"] = method_table(parse_method(before["method"]))
         changes = [
@@ -42,7 +50,12 @@ class Folder:
             raise ValueError(f"{self.path} was started with other settings: {', '.join(changes)}")
 
     def read(self, name: str | Path) -> dict[str, Any]:
-        content = json.loads((self.path / name).read_text(encoding="utf-8"))
+        try:
+            content = json.loads((self.path / name).read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise ValueError(f"{self.path / name} is damaged, or was not written by kattn: {error}") from None
+        if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+            raise ValueError(f"{self.path / name} was not written by kattn")
         if content["format"] > FORMAT:
             raise ValueError(
                 f"{self.path / name} is in format {content['format']}, but this kattn reads up to {FORMAT}"
@@ -69,8 +82,14 @@ class Folder:
         scratch.replace(self.path / name)
 
     def checkpoints(self) -> list[str]:
-        """Their names, oldest first."""
-        return sorted(path.name for path in self.path.glob("checkpoint-*"))
+        """The names of the run's own, oldest first. A copy under any other name is the user's."""
+        return sorted(path.name for path in contents(self.path) if self._is_checkpoint(path))
+
+    def _is_checkpoint(self, path: Path) -> bool:
+        named = _CHECKPOINT.fullmatch(path.name)
+        if named is None or path.is_symlink() or not (path / "progress.json").is_file():
+            return False
+        return self.read(Path(path.name, "progress.json"))["progress"]["step"] == int(named[1])
 
     def tidy(self) -> None:
         """Remove all but the newest checkpoint, and whatever was left unfinished."""

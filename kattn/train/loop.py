@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from kattn.measuring.resources import clock
 from kattn.train.batches import Schedule, collate, count_targets
-from kattn.train.folder import Folder
+from kattn.train.folder import Folder, checkpoint_name
 from kattn.train.job import Job
 
 
@@ -138,7 +138,7 @@ class Loop:
             raise ValueError(f"{what} is not finite at step {step:,}{kept}")
 
     def _checkpoint(self, train_loss: float, log: SummaryWriter | None) -> None:
-        progress, folder, name = self.progress, self.folder, f"checkpoint-{self.progress.step:09d}"
+        progress, folder, name = self.progress, self.folder, checkpoint_name(self.progress.step)
         weights = self.accelerator.get_state_dict(self.model)
         self.accelerator.wait_for_everyone()
         self.accelerator.save_state(str(folder.scratch(name)))

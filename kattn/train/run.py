@@ -1,21 +1,26 @@
 """`kattn train`: the small transformer on a task."""
 
+import contextlib
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from kattn.checks import require_integer
 from kattn.conversion.hf.loading import from_pretrained
 from kattn.data.examples import Data, Examples
+from kattn.data.outputs import claim
 from kattn.measuring.resources import hardware
 from kattn.methods.spelling import method_table
 from kattn.models.transformer import HEADS, KattnConfig, KattnModel
+from kattn.train.accelerators import own_accelerator
 from kattn.train.config import Config
 from kattn.train.curves import plot_curves
 from kattn.train.evaluation import evaluate, metric_of, total_loss
@@ -23,10 +28,15 @@ from kattn.train.folder import Folder
 from kattn.train.job import Job
 from kattn.train.loop import Loop
 
+_MOST_WEIGHTS = 2**30
+
 
 def build_model(config: Config, data: Data) -> KattnModel:
     torch.manual_seed(config.train.seed)
     settings = config.model
+    inner = settings.layers * (4 * settings.width + 2 * settings.feed_forward)
+    tables = data.vocab_size + data.length * (settings.positions == "learned")
+    require_integer("the weights of the layers and embeddings", settings.width * (inner + tables), 1, _MOST_WEIGHTS)
     return HEADS[data.head](
         KattnConfig(
             vocab_size=data.vocab_size,
@@ -52,14 +62,28 @@ def train(
     config: Config, output: Path, *, resume: bool = False, say: Callable[[str], None] = tqdm.write
 ) -> dict[str, Any] | None:
     """Train, choose the model on validation, and test it. The main process returns what it writes to metrics.json."""
-    precision = None if config.train.precision == "fp32" else config.train.precision
-    accelerator = Accelerator(mixed_precision=precision, cpu=config.train.device == "cpu")
-    try:
+    with (
+        own_accelerator(config.train.precision, cpu=config.train.device == "cpu") as accelerator,
+        _claim_together(output, accelerator),
+    ):
         loop = Loop(_Training(config, accelerator), Folder(output), accelerator, resume, say)
         best = loop.run()
         return _test(config, loop, best) if loop.is_main else None
-    finally:
-        accelerator.end_training()
+
+
+@contextlib.contextmanager
+def _claim_together(output: Path, accelerator: Accelerator) -> Iterator[None]:
+    """The main process holds the folder, and all stop if it cannot."""
+    with contextlib.ExitStack() as stack:
+        refusal = [""]
+        if accelerator.is_main_process:
+            try:
+                stack.enter_context(claim(output))
+            except (ValueError, OSError) as error:
+                refusal = [str(error)]
+        if broadcast_object_list(refusal)[0]:
+            raise ValueError(refusal[0])
+        yield
 
 
 class _Training(Job):
@@ -76,6 +100,8 @@ class _Training(Job):
 
     def load(self) -> Data:
         self.data = self.config.task.load()
+        if self.data.tokenizer is not None:
+            self.data.tokenizer.model_max_length = self.data.length
         return self.data
 
     def build(self) -> tuple[nn.Module, list[dict[str, Any]]]:
@@ -84,7 +110,9 @@ class _Training(Job):
         model = build_model(self.config, self.data).train()
         model.group = torch.distributed.group.WORLD if self.stretches > 1 else None
         if self.settings.recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # Newer versions of transformers deprecate the second name, and older ones lack the first.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         return model, [{"params": list(model.parameters())}]
 
     def loss(self, model: nn.Module, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
@@ -110,6 +138,8 @@ def _test(config: Config, loop: Loop, best: Path) -> dict[str, Any]:
     if not (folder.path / "model").exists():
         with folder.publishing("model") as scratch:
             shutil.copytree(best, scratch)
+            if loop.data.tokenizer is not None:  # a checkpoint from 0.2.0 holds one that lacks the length
+                loop.data.tokenizer.save_pretrained(scratch)
     model = from_pretrained(best).to(device)
     with folder.publishing("curves.png") as scratch:
         plot_curves({str(config.method): progress.history}, metric_of(model), loop.data.baseline, scratch)
@@ -121,6 +151,7 @@ def _test(config: Config, loop: Loop, best: Path) -> dict[str, Any]:
         "data_share": progress.data_seconds / progress.seconds,
         "peak_bytes": _peak_bytes(device),
         "hardware": hardware(device),
+        "processes": loop.accelerator.num_processes,
         "notes": loop.data.notes,
         "history": progress.history,
     }

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import kattn
 from kattn.cli import main
 from kattn.data.windows import token_rows
-from kattn.train import loop
+from kattn.train import loop, stages
 from tests.hf.models import build, tokenizer
 from tests.support import assert_near, error
 
@@ -70,6 +71,26 @@ def test_an_interrupted_run_leaves_the_model_and_resumes_to_the_same_weights(tmp
     assert all(x.equal(broken.state_dict()[name]) for name, x in whole.state_dict().items())
 
 
+@pytest.mark.parametrize("count", [3, 9, 12])
+def test_no_row_serves_two_splits(count, monkeypatch):
+    seen, load = [], stages.Features.load
+    monkeypatch.setattr(stages.Features, "load", lambda self: seen.append(load(self)) or seen[0])
+    kattn.distill(build("llama"), IDS[:count], WINDOWED, steps=1, **QUIET)
+    assert all(seen[0].splits.values())
+    assert sorted((row - 1).tolist() for x in seen[0].splits.values() for row in x.rows) == sorted(IDS[:count].tolist())
+
+
+def test_a_run_that_set_no_validation_row_aside_still_resumes(tmp_path, monkeypatch):
+    options = {"method": WINDOWED, "steps": 2, "output": tmp_path, "resume": True, **QUIET}
+    with monkeypatch.context() as patch:
+        patch.setattr("kattn.train.distillation._validates_on_training", lambda _: True)
+        report = kattn.distill(build("llama"), IDS[:2], **options)
+    settings = json.loads((tmp_path / "run.json").read_text())
+    del settings["distill"]["validation_apart"]
+    (tmp_path / "run.json").write_text(json.dumps(settings))
+    assert kattn.distill(build("llama"), IDS[:2], **options) == report
+
+
 def test_distilling_again_goes_on_from_the_learned_features():
     model = build("llama")
     kattn.distill(model, IDS, WINDOWED, steps=3, **QUIET)
@@ -93,7 +114,7 @@ def test_every_form_of_data_gives_the_same_rows():
         ("llama", IDS, "refined", "no layer has"),
         ("llama", IDS, "nystrom", "cannot be causal"),
         ("bart", IDS, None, "encoder or decoder of text"),
-        ("llama", IDS[:1], None, "too little text"),
+        ("llama", IDS[:2], None, "too little text"),
         ("llama", IDS + 1000, None, "outside the model's vocabulary"),
         ("llama", IDS.float(), None, "must be integers"),
         ("llama", "some text", None, "need a tokenizer"),
@@ -108,7 +129,9 @@ def test_the_command(tmp_path, capsys):
     build("llama").save_pretrained(tmp_path / "stock")
     tokenizer().save_pretrained(tmp_path / "stock")
     (tmp_path / "text.txt").write_text("It was the best of times, it was the worst of times. " * 20)
+    (tmp_path / "stock" / "modules.json").write_text("[]")
     options = ["--method", str(WINDOWED), "--steps", "2", "--length", "50", "--output", str(tmp_path / "out")]
     assert main(["distill", str(tmp_path / "stock"), "--data", str(tmp_path / "*.txt"), *options]) == 0
     assert "after: top1_agreement" in capsys.readouterr().out
+    assert (tmp_path / "out" / "model" / "modules.json").read_text() == "[]"
     assert kattn.layer_status(kattn.from_pretrained(tmp_path / "out" / "model"))[0].method.learns

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,13 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from accelerate import FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 import kattn
 from kattn.cli import main
 from kattn.data.files import builtin_text
-from kattn.train import run
+from kattn.data.outputs import claim
+from kattn.train import accelerators, loop, run
+from kattn.train.config import load_config
 from kattn.train.folder import Folder
 from tests.support import assert_near
 
@@ -68,6 +73,7 @@ def test_a_trained_language_model_generates_and_is_measured(capsys):
     metrics = train(*LANGUAGE)
     assert metrics["bits_per_byte"] == pytest.approx(metrics["loss"] / 0.693147, rel=1e-5)
     assert kattn.from_pretrained("out/model").generate(torch.tensor([[98, 99]]), max_new_tokens=4).shape == (1, 6)
+    assert len(transformers.AutoTokenizer.from_pretrained("out/model")("a" * 500, truncation=True).input_ids) == 70
     assert main(["measure", "out/model", "--text", "text.txt"]) == 0
     assert "perplexity" in capsys.readouterr().out
 
@@ -100,6 +106,7 @@ def test_the_model_is_chosen_on_validation(monkeypatch):
     assert torch.equal(kattn.from_pretrained("out/model").head.weight, seen[1])
 
 
+@pytest.mark.filterwarnings("error:.*checkpointing.*deprecated")
 def test_accumulation_and_recomputation_change_nothing():
     train(*LANGUAGE, "model.dropout=0")
     train(*LANGUAGE, "model.dropout=0", "train.accumulation=4", "train.recompute=true", output="parts")
@@ -123,14 +130,15 @@ def test_two_processes_give_the_single_processs_result(settings, options):
         "--standalone",
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
-        ROOT / "scripts/train.py",
+        *("-m", "kattn", "train"),
     ]
     subprocess.run(
-        [*launch, *settings, *options, "model.dropout=0", "--output", "two"],
-        env=ENVIRONMENT | {"OMP_NUM_THREADS": "1"},
+        [*launch, *settings, *options, "model.dropout=0", "train.device=auto", "--output", "two"],
+        env=ENVIRONMENT | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         check=True,
         timeout=200,
     )
+    assert json.loads(Path("two/metrics.json").read_text())["processes"] == 2
     assert json.loads(Path("two/metrics.json").read_text())["loss"] == pytest.approx(
         train(*settings, "model.dropout=0")["loss"], rel=1e-4
     )
@@ -186,6 +194,86 @@ def test_an_existing_folder_is_never_overwritten(capsys):
     assert "the data has changed" in capsys.readouterr().err
 
 
+def test_the_users_copies_of_checkpoints_are_neither_used_nor_deleted(monkeypatch):
+    names, step = ["checkpoint-best", "checkpoint-000000003-keep", "checkpoint-000000500"], loop.Loop._step
+
+    def copying(self):
+        for name in names if self.progress.step == 3 else ():
+            shutil.copytree("out/checkpoint-000000003", Path("out", name))
+        return step(self)
+
+    expected = train(*LANGUAGE, output="plain")
+    monkeypatch.setattr(loop.Loop, "_step", copying)
+    assert train(*LANGUAGE)["loss"] == train(*LANGUAGE, "--resume")["loss"] == expected["loss"]
+    assert {path.name for path in Path("out").glob("checkpoint-*")} == {*names, "checkpoint-000000009"}
+    assert Path("out/model/model.safetensors").read_bytes() == Path("plain/model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("extra", [[], ["--resume"]])
+def test_a_folder_in_use_is_refused(extra, capsys):
+    with claim(Path("out")):
+        assert main(["train", *LANGUAGE, "--output", "out", *extra]) == 1
+        assert "in use by another" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 1, "model": {}, "distill": {}}', "another kind of run"),
+        ('{"name": "mine"}', "not written by kattn"),
+        ("[]", "not written by kattn"),
+        ("{", "is damaged"),
+    ],
+)
+def test_resuming_something_else_gets_a_sentence(content, message, capsys):
+    Path("out").mkdir()
+    Path("out/run.json").write_text(content)
+    assert main(["train", *LANGUAGE, "--output", "out", "--resume"]) == 1
+    assert message in capsys.readouterr().err
+    assert [path.read_text() for path in Path("out").iterdir()] == [content]
+
+
+def test_the_configs_precision_wins_over_the_environment_and_earlier_runs(monkeypatch):
+    train(*LANGUAGE)
+    train(*LANGUAGE, "train.precision=bf16", output="half")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3")
+    theirs = accelerators.Accelerator()
+    train(*LANGUAGE, output="again")
+    assert last_weights("again").equal(last_weights("out"))
+    assert not last_weights("half").equal(last_weights("out"))
+    assert (theirs.mixed_precision, theirs.gradient_accumulation_steps) == ("bf16", 3)
+
+
+def test_fsdp1_is_told_to_keep_the_parameters_that_the_optimizer_holds(monkeypatch):
+    seen, make = [], accelerators.Accelerator
+
+    def spying(**options):
+        seen.append(FullyShardedDataParallelPlugin(fsdp_version=1).use_orig_params)
+        return make(**options)
+
+    monkeypatch.setenv("FSDP_USE_ORIG_PARAMS", "false")
+    monkeypatch.setattr(accelerators, "Accelerator", spying)
+    with accelerators.own_accelerator("fp32"):
+        assert seen == [True]
+
+
+def test_validation_needs_no_float64_on_the_device():
+    config, dtypes = load_config(Path(SMOKE), ["method=exact", "task.train_rows=1"]), set()
+    data = config.task.load()
+    model = run.build_model(config, data).eval()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            dtypes.add(getattr(out := function(*args, **kwargs or {}), "dtype", None))
+            return out
+
+    with Watch():
+        run.evaluate(model, data.splits["test"], 100)
+    assert torch.float32 in dtypes
+    assert torch.float64 not in dtypes
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("sprung",)
@@ -208,6 +296,12 @@ def test_resuming_runs_no_code_from_a_checkpoint():
         ("train.steps=many", "train.steps must be of type int"),
         ("train.steps=0", "at least 1"),
         ("model.positions=sinusoidal", "one of learned, rope, none"),
+        ("model.width=1000000", "model.width must be at most 16,384"),
+        ("model.width=16384", "weights of the layers and embeddings must be at most"),
+        ("task.length=1000000000", "task.length must be at most 1,048,576"),
+        ("task.train_rows=1000000000", "rows × the greater"),
+        ("train.batch=1000000000", "train.batch must be at most"),
+        ("train.precision=fp16", "needs a GPU"),
         ("model.heads=3", "multiple of num_heads"),
         ("train.accumulation=5", "multiple of processes"),
         ("method.features=3", "no option 'features'"),
@@ -215,7 +309,7 @@ def test_resuming_runs_no_code_from_a_checkpoint():
     ],
 )
 def test_a_wrong_setting_gets_one_line_and_no_folder(override, message, capsys):
-    assert main(["train", SMOKE, override, "--output", "out"]) == 1
+    assert main(["train", SMOKE, override, "train.device=cpu", "--output", "out"]) == 1
     (line,) = capsys.readouterr().err.strip().splitlines()
     assert message in line
     assert not Path("out").exists()
