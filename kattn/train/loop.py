@@ -164,9 +164,14 @@ class Loop:
 
     def _keep_best(self, score: float, path: Path) -> None:
         """Each checkpoint carries the best model so far, so that it stands alone."""
-        progress = self.progress
+        progress, earlier = self.progress, self.folder.checkpoints()
         if progress.best_score is not None and score < progress.best_score:
-            shutil.copytree(self.folder.path / self.folder.checkpoints()[-1] / "best", path)
+            if not earlier:
+                raise ValueError(
+                    f"the checkpoint with the best model, of step {progress.best_step:,}, has left {self.folder.path}; "
+                    "put it back under its own name, and continue with --resume"
+                )
+            shutil.copytree(self.folder.path / earlier[-1] / "best", path)
             return
         progress.best_score, progress.best_step = score, progress.step
         self.job.save(path)

@@ -209,6 +209,19 @@ def test_the_users_copies_of_checkpoints_are_neither_used_nor_deleted(monkeypatc
     assert Path("out/model/model.safetensors").read_bytes() == Path("plain/model/model.safetensors").read_bytes()
 
 
+def test_a_checkpoint_moved_away_is_asked_for(monkeypatch, capsys):
+    losses = iter([1.0, 2.0])
+
+    def worsening(*_):
+        for path in Path("out").glob("checkpoint-0*"):
+            path.rename("out/checkpoint-best")
+        return {"loss": next(losses)}
+
+    monkeypatch.setattr(run, "evaluate", worsening)
+    assert main(["train", *LANGUAGE, "--output", "out"]) == 1
+    assert "best model, of step 3, has left out" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("extra", [[], ["--resume"]])
 def test_a_folder_in_use_is_refused(extra, capsys):
     with claim(Path("out")):
