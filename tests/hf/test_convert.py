@@ -16,13 +16,7 @@ SMALL_REFINED = dataclasses.replace(REFINED, chunk=16, tolerance=0.5)
 TEXT_CASES = [
     (f, m) for f in ENCODERS + DECODERS for m in (PERFORMER, NYSTROM, SMALL_REFINED) if f in ENCODERS or m != NYSTROM
 ]
-pytestmark = pytest.mark.filterwarnings("error:.*ran exact attention")
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.filterwarnings("error:.*ran exact attention"), pytest.mark.usefixtures("no_gradients")]
 
 
 def packed(sizes):

@@ -10,6 +10,7 @@ from kattn.methods.state import CausalState
 from kattn.models.cache import adopt, expect_update, find_cache, held_state
 
 _SLOT = "kattn_slot"
+_READERS = ("whisper", "mllama_text_model")  # their own code looks at the cached keys
 
 
 @dataclass
@@ -28,8 +29,7 @@ def can_keep_state(layer: Layer) -> bool:
     module = layer.module
     if not layer.is_causal or not isinstance(getattr(module, "layer_idx", None), int):
         return False
-    # Whisper's own `generate` takes the cached keys apart.
-    is_read = getattr(module.config, "num_kv_shared_layers", None) or module.config.model_type == "whisper"
+    is_read = getattr(module.config, "num_kv_shared_layers", None) or module.config.model_type in _READERS
     return not is_read and "kwargs" in words(module)
 
 
@@ -80,5 +80,8 @@ def begin(request: Request, options: dict[str, Any]) -> CausalState | None:
     if getattr(layer, "values", None) is not request.value:
         return None
     state = adopt(slot.cache, slot.index, request.key)
-    slot.replaced = None if state is None else layer
+    if state is not None:
+        slot.replaced = layer
+        # Or `Cache.is_initialized` would be false, and PaliGemma would take every step for the first.
+        slot.cache.layers[slot.index].supports_early_init = True
     return state

@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 from kattn.conversion.hf.request import OBSTACLES, UNDERSTOOD
-from kattn.conversion.hf.source import eager_function, passed_keywords, words
+from kattn.conversion.hf.source import eager_function, passed_keywords, tests_mask_type, words
 from kattn.methods.base import Heads
 
 _CROSS = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
+_WIDTHS = ("hidden_size", "dim", "embed_dim")
 _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim")
 
 
@@ -57,23 +58,34 @@ def facts(path: str, modules: dict[str, nn.Module]) -> dict[str, Any]:
     }
 
 
+def _setting(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name, None)
+    except RuntimeError:  # a config's answer where the setting varies by layer
+        return None
+
+
+def _size(owners: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
+    found = (_setting(owner, name) for owner in owners for name in names)
+    return next((size for size in found if isinstance(size, int)), None)
+
+
 def _heads(module: Any) -> Heads:
-    counts = (getattr(owner, name, None) for owner in (module, module.config) for name in _HEAD_COUNTS)
-    heads = next((count for count in counts if isinstance(count, int)), 1)
-    return heads, heads // getattr(module, "num_key_value_groups", 1)
+    heads = _size((module, module.config), _HEAD_COUNTS) or 1
+    return heads, heads // (_size((module,), ("num_key_value_groups",)) or 1)
 
 
 def _dim(module: Any, heads: int) -> int:
-    sizes = (getattr(module, name, None) for name in _HEAD_SIZES)
-    if dim := next((size for size in sizes if isinstance(size, int)), None) or getattr(module.config, "head_dim", None):
+    """A guess that proves wrong leaves exact the calls that need projections."""
+    if dim := _size((module,), _HEAD_SIZES) or _size((module.config,), ("head_dim",)):
         return dim
-    width = getattr(getattr(module, "q_proj", None), "out_features", None)
-    return (width or module.config.hidden_size) // heads
+    width = _size((getattr(module, "q_proj", None),), ("out_features",)) or _size((module, module.config), _WIDTHS)
+    return (width or heads) // heads
 
 
 def _obstacles(module: Any, is_cross: bool) -> list[str]:
     used = words(module)
-    window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
+    window = getattr(module, "sliding_window", _setting(module.config, "sliding_window"))
     present = {
         "softcap": "attn_logit_softcapping" in used and getattr(module, "attn_logit_softcapping", None),
         "s_aux": getattr(module, "sinks", None) is not None,
@@ -95,6 +107,8 @@ def _barrier(module: Any, modules: dict[str, nn.Module]) -> str | None:
     kinds: set[Any] = {type(m) for m in modules.values() if vars(m).get("config") is module.config and is_attention(m)}
     if unknown := set().union(*map(passed_keywords, kinds)) - UNDERSTOOD:
         return f"its attention takes {', '.join(sorted(unknown))}, which only the model's own code knows"
+    if any(map(tests_mask_type, kinds)):
+        return "it needs a dense mask"
     if module.config._attn_implementation == "eager" and not all(map(eager_function, kinds)):
         return "its eager attention function cannot be found"
     return None

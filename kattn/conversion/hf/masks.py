@@ -102,9 +102,9 @@ class Mask:
 
     def describes(self, batch: int, queries: int, keys: int) -> bool:
         """Whether the pattern and the padding are the whole mask of such a call."""
-        pattern = self.pattern
-        is_empty = pattern.is_empty and self.arguments.get("attention_mask") is None
-        return is_empty or (pattern.understood and self.shape == (batch, 1, queries, keys))
+        if self.pattern.is_empty:  # the same for every query
+            return self.arguments.get("attention_mask") is None or (self.shape[0], self.shape[3]) == (batch, keys)
+        return self.pattern.understood and self.shape == (batch, 1, queries, keys)
 
     def part(self, implementation: str, queries: slice, keys: slice) -> Tensor:
         """A block of the dense mask."""

@@ -49,7 +49,8 @@ class Request:
 
     @property
     def needs_weights(self) -> bool:
-        return bool(self.arguments.get("dropout") or self.arguments.get("output_attentions"))
+        asked = self.arguments.get("output_attentions", getattr(self.module.config, "output_attentions", False))
+        return bool(asked or self.arguments.get("dropout"))
 
     def separate_documents(self) -> None:
         if isinstance(self.mask, Mask) and not self.is_cross:

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -41,10 +42,7 @@ def read_keywords(function: Callable[..., Any]) -> frozenset[str]:
 @functools.cache
 def passed_keywords(module_class: Any) -> frozenset[str]:
     """What a layer passes by name to the function that it takes from the attention interface."""
-    try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(module_class.forward)))))
-    except (OSError, SyntaxError):  # with no source, `read_keywords` still guards each call
-        return frozenset()
+    nodes = _nodes(module_class)
     holders = {
         ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
         for node in nodes
@@ -52,3 +50,17 @@ def passed_keywords(module_class: Any) -> frozenset[str]:
     }
     calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in holders)
     return frozenset(keyword.arg for call in calls for keyword in call.keywords if keyword.arg)
+
+
+@functools.cache
+def tests_mask_type(module_class: Any) -> bool:
+    """Whether a layer asks if its mask is a tensor, and so would skip what it does to one."""
+    calls = (node for node in _nodes(module_class) if isinstance(node, ast.Call))
+    return any(re.fullmatch(r"isinstance\(\w*mask, torch\.Tensor\)", ast.unparse(call)) for call in calls)
+
+
+def _nodes(module_class: Any) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(module_class.forward)))))
+    except (OSError, SyntaxError):  # with no source, the checks on each call remain
+        return []
