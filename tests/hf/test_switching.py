@@ -112,3 +112,11 @@ def test_a_converted_model_is_freed_without_a_collection():
         assert model() is None
     finally:
         gc.enable()
+
+
+def test_cross_attention_converted_alone_leaks_nothing():
+    model, batch = build("bart"), inputs("bart")
+    kattn.convert(model.model.decoder.layers[0].encoder_attn, kattn.Nystrom(landmarks=8))
+    expected = model(**batch).logits[:, :50]
+    batch["decoder_input_ids"][:, 50:] = 7
+    assert error(model(**batch).logits[:, :50], expected) < 2e-6

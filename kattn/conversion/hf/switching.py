@@ -48,6 +48,8 @@ class TransformersLayer(Layer):
         return "eager" if self.adapter is None else self.adapter.original
 
     def attach(self, method: Method, reason: str | None, draw: int) -> None:
+        if self.barrier and not reason:  # a saved plan may come from a version that saw none
+            method, reason = Exact(), self.barrier
         old, new = self.adapter, Adapter(self, method, reason, draw, self.original).to(self.device)
         if old is not None and old.method == method:
             setattr(new, new.buffer, getattr(old, old.buffer))
@@ -75,6 +77,7 @@ def _settle(model: nn.Module) -> None:
         if layer.adapter is None:
             layer.attach(Exact(), NOT_CONVERTED, index)
         layer.adapter.number(index)
+        layer.adapter.is_cross = layer.is_cross  # which the part that was converted may not have shown
     by_config: dict[int, list[TransformersLayer]] = {}
     for layer in layers:
         by_config.setdefault(id(layer.module.config), []).append(layer)
