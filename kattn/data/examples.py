@@ -8,13 +8,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from kattn.data.spool import cut, lengths, take
+
 IGNORED = -100
 SPLITS = ("train", "validation", "test")
 
 
 @dataclass
 class Examples:
-    rows: Any  # a sequence of integer arrays; id 0 is padding
+    rows: Any  # a sequence of integer arrays
     targets: Any  # [N] for whole rows, or a sequence of arrays like `rows` with IGNORED where nothing is asked
     pairs: Any = None  # a second text for each row
 
@@ -22,9 +24,12 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, indices: Any) -> "Examples":
-        return Examples(
-            *(None if x is None else [x[i] for i in indices] for x in (self.rows, self.targets, self.pairs))
-        )
+        return Examples(*(None if x is None else take(x, indices) for x in (self.rows, self.targets, self.pairs)))
+
+    def cut(self, length: int) -> "Examples":
+        """The start of each row."""
+        targets = cut(self.targets, length) if np.ndim(self.targets[0]) else self.targets
+        return Examples(cut(self.rows, length), targets, self.pairs and cut(self.pairs, length))
 
 
 @dataclass
@@ -34,9 +39,10 @@ class Data:
     length: int
     labels: list[str]
     splits: dict[str, Examples]
-    baseline: float  # the best trivial predictor's accuracy, or bits per byte, on the test split
+    baseline: float  # the best trivial predictor's accuracy, or bits per token, on the test split
     tokenizer: Any = None
     notes: list[str] = field(default_factory=list)
+    padding: int = 0  # the id that fills a batch
 
     def fingerprint(self) -> int:
         """Tells a resumed run that its data has changed."""
@@ -55,6 +61,14 @@ class Task(ABC):
 
     @abstractmethod
     def load(self) -> Data: ...
+
+    def load_for(self, tokenizer: Any, length: int) -> Data:
+        """In a pretrained model's tokens, at most `length` a row."""
+        raise ValueError(f"model.pretrained needs the task classification or language, not {self.name}")
+
+    def shortened(self, train: Examples, length: int, wanted: int) -> Examples:
+        """Rows of at most `length` tokens for a curriculum, which will use `wanted`."""
+        return train.cut(length)
 
 
 def carve(splits: dict[str, Examples]) -> dict[str, Examples]:
@@ -83,11 +97,11 @@ def truncate(splits: dict[str, Examples], length: int) -> list[str]:
     """Keep the start of each over-long row, in place. Returns a note for each split that had any."""
     notes = []
     for name, split in splits.items():
-        columns = [column for column in (split.rows, split.pairs) if column is not None]
-        if count := sum(any(len(text) > length for text in texts) for texts in zip(*columns)):
-            notes.append(
-                f"{name}: {count:,} of {len(split):,} rows are longer than {length:,} tokens and keep their start"
-            )
-            for column in columns:
-                column[:] = [row[:length].copy() for row in column]
+        longest = np.max([lengths(column) for column in (split.rows, split.pairs) if column is not None], 0)
+        notes += cut_notes(name, int((longest > length).sum()), len(split), length)
+        splits[name] = split.cut(length)
     return notes
+
+
+def cut_notes(name: str, count: int, rows: int, length: int) -> list[str]:
+    return [f"{name}: {count:,} of {rows:,} rows are longer than {length:,} tokens and keep their start"] * bool(count)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_PIECE = 2**18  # characters
 
 
 def existing(path: Path) -> Path:
@@ -53,10 +54,24 @@ def _without_nul(text: str, path: Path) -> str:
 def read_text(path: Path, most: int = -1) -> str:
     """Up to `most` characters of a UTF-8 file."""
     with _open_text(path) as file:
-        text = _without_nul(file.read(most), path)
-    if not text.strip():
-        raise ValueError(f"{path} has no text in it")
-    return text
+        return "".join(with_text([_without_nul(file.read(most), path)], path))
+
+
+def read_pieces(path: Path) -> Iterator[str]:
+    """A UTF-8 file of any size, even with no line end in it."""
+    with _open_text(path) as file:
+        while piece := file.read(_PIECE):
+            yield _without_nul(piece, path)
+
+
+def with_text(pieces: Iterable[str], source: str | Path) -> Iterator[str]:
+    """Passes `pieces` on, and raises after the last if all were blank."""
+    blank = True
+    for piece in pieces:
+        blank = blank and not piece.strip()
+        yield piece
+    if blank:
+        raise ValueError(f"{source} has no text in it")
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kattn.data.rows import NUMBER, Row, plain_name
@@ -20,7 +20,7 @@ _DECLARE = "or list the classes in task.classes"
 class Classes:
     """Those of the training rows: numbers in order, then words. `declared` ones are taken as they are."""
 
-    def __init__(self, rows: Sequence[Row], column: str, declared: Sequence[str] = ()) -> None:
+    def __init__(self, rows: Iterable[Row], column: str, declared: Sequence[str] = ()) -> None:
         self.column, self.declared = column, set(map(_key, declared))
         spellings: dict[str, str] = {}
         places: dict[str, str] = {}
@@ -37,7 +37,7 @@ class Classes:
         if not self.declared:
             self._refuse_strays(places)
         if len(places) < 2:
-            raise ValueError(f"every training row has the label {text!r}" if rows else "there are no training rows")
+            raise ValueError(f"every training row has the label {text!r}" if places else "there are no training rows")
         self.indices = {key: n for n, key in enumerate(sorted(places, key=lambda key: (_meaning(key), key)))}
         self.names = [spellings[key] for key in self.indices]
 

@@ -1,38 +1,67 @@
-"""Byte-level language modelling."""
+"""Language modelling, on bytes or on a pretrained model's tokens."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from kattn.data.examples import SPLITS, Data, Examples, Task
 from kattn.data.files import matching_files
 from kattn.data.settings import MOST_LENGTH, number
-from kattn.data.sources import read_corpus
-from kattn.data.tokens import BYTE_VOCABULARY, byte_ids, byte_tokenizer
+from kattn.data.sources import column_pieces, corpus_pieces
+from kattn.data.spool import Spans, Spool
+from kattn.data.tokens import BYTE_VOCABULARY, byte_ids, byte_tokenizer, plain_ids
+
+_COUNTED = 2**20  # tokens at a time
 
 
 @dataclass(frozen=True)
 class Language(Task):
-    """Of each file, the first 90% trains, the next 5% validates and the rest tests."""
+    """Of each file or data set, the first 90% trains, the next 5% validates and the rest tests."""
 
-    files: list[str]  # paths or glob patterns
+    files: list[str] = field(default_factory=list)  # paths or glob patterns
     length: int = number(1024, 2, MOST_LENGTH)
-    column: str = ""  # of the files that are tables; by default their text column
+    column: str = ""  # of the tables and data sets; by default their text column
+    dataset: str = ""  # a folder, or a name on the hub; only its train split is read
 
     name = "language"
 
     def load(self) -> Data:
-        splits = {name: Examples([], []) for name in SPLITS}
-        for path in matching_files(self.files):
-            ids = byte_ids(read_corpus(path, column=self.column).encode())
-            for split, part in zip(splits.values(), np.split(ids, [len(ids) * 18 // 20, len(ids) * 19 // 20])):
-                windows = [part[start : start + self.length + 1] for start in range(0, len(part) - 1, self.length)]
-                split.rows += [window[:-1] for window in windows]
-                split.targets += [window[1:] for window in windows]
-        if not all(splits.values()):
-            raise ValueError("task.files hold too little text for three splits")
-        train, test = (
-            np.bincount(np.concatenate(splits[name].targets), minlength=BYTE_VOCABULARY) for name in ("train", "test")
-        )
-        unigram = -(test * np.log2((train + 1) / (train + 1).sum())).sum() / test.sum()
-        return Data("causal", BYTE_VOCABULARY, self.length, [], splits, float(unigram), byte_tokenizer())
+        spool = Spool(np.uint8)
+        for pieces in self._texts():
+            spool.add(np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
+        return self._windows(spool.close(byte_ids), byte_tokenizer(), BYTE_VOCABULARY, self.length)
+
+    def load_for(self, tokenizer: Any, length: int) -> Data:
+        spool = Spool(np.int32)
+        for pieces in self._texts():
+            spool.add(ids for piece in pieces for ids in plain_ids(tokenizer, piece))
+        return self._windows(spool.close(), tokenizer, len(tokenizer), length)
+
+    def _texts(self) -> Iterator[Iterator[str]]:
+        if not self.files and not self.dataset:
+            raise ValueError("task.files is required, or else task.dataset")
+        yield from (corpus_pieces(path, self.column) for path in matching_files(self.files))
+        if self.dataset:
+            yield column_pieces(self.dataset, split="train", column=self.column, streaming=False)
+
+    def _windows(self, texts: Spans, tokenizer: Any, vocabulary: int, length: int) -> Data:
+        sizes = texts.stops - texts.starts
+        edges = [texts.starts + sizes * twentieths // 20 for twentieths in (0, 18, 19, 20)]
+        splits, counts = {}, {name: np.zeros(vocabulary, np.int64) for name in SPLITS}
+        for name, (firsts, ends) in zip(SPLITS, itertools.pairwise(edges)):
+            parts = [np.arange(first, end - 1, length) for first, end in zip(firsts, ends)]
+            if not sum(map(len, parts)):
+                raise ValueError("there is too little text for three splits")
+            starts = np.concatenate(parts)
+            stops = np.minimum(starts + length, np.repeat(ends - 1, [len(part) for part in parts]))
+            splits[name] = Examples(texts.between(starts, stops), texts.between(starts + 1, stops + 1))
+            for first, end in zip(firsts, ends):
+                for start in range(first + 1, end, _COUNTED):
+                    ids = texts.decode(texts.items[start : min(start + _COUNTED, end)])
+                    counts[name] += np.bincount(ids, minlength=vocabulary)
+        train, test = counts["train"] + 1, counts["test"]
+        unigram = -(test * np.log2(train / train.sum())).sum() / test.sum()
+        return Data("causal", vocabulary, length, [], splits, float(unigram), tokenizer)

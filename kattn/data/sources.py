@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kattn.data.files import read_text
+from kattn.data.files import read_pieces, read_text, with_text
 from kattn.data.rows import Row, mapping_row
 from kattn.data.tables import is_table, read_table
 
@@ -62,24 +62,35 @@ def _numbered(records: Iterable[Mapping[str, Any]], name: str) -> Iterator[Row]:
         yield mapping_row(f"{name}, row {n}", record)
 
 
-def read_column(source: str, most: int = -1, *, split: str | None = None, column: str | None = None) -> str:
-    """The texts of a source's first rows, up to about `most` characters, with a line end between them."""
-    splits = read_splits(source, [column or "text"], streaming=True)
+def column_pieces(
+    source: str, *, split: str | None = None, column: str | None = None, streaming: bool = True
+) -> Iterator[str]:
+    """The text of each of a source's rows, with a line end before all but the first."""
+    splits = read_splits(source, [column or "text"], streaming=streaming)
     split = split or next((s for s in ("test", "validation", "train") if s in splits), next(iter(splits)))
     if split not in splits:
         raise ValueError(f"{source} has no split {split!r}; it has {', '.join(splits)}")
-    texts, size = [], 0
-    for row in splits[split]:
+    for n, row in enumerate(splits[split]):
         column = column or row.text_column()
-        texts.append(row.text(column))
-        size += len(texts[-1]) + 1
+        yield "\n" * bool(n) + row.text(column)
+
+
+def read_column(source: str, most: int = -1, *, split: str | None = None, column: str | None = None) -> str:
+    """The texts of a source's first rows, up to about `most` characters, with a line end between them."""
+    texts, size = [], 1
+    for text in column_pieces(source, split=split, column=column):
+        texts.append(text)
+        size += len(text)
         if size >= most >= 0:
             break
-    if not any(text.strip() for text in texts):
-        raise ValueError(f"{source} has no text in it")
-    return "\n".join(texts)
+    return "".join(with_text(texts, source))
 
 
 def read_corpus(path: Path, most: int = -1, column: str | None = None) -> str:
     """A text file, or the text column of a table."""
     return read_column(str(path), most, column=column) if is_table(path) else read_text(path, most)
+
+
+def corpus_pieces(path: Path, column: str | None = None) -> Iterator[str]:
+    """What `read_corpus` gives, a bounded piece or a row at a time."""
+    return with_text(column_pieces(str(path), column=column) if is_table(path) else read_pieces(path), path)

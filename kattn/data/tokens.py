@@ -1,7 +1,7 @@
 """Token ids for bytes, pixels and words, and tokenizers that give the same ids for a saved model."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,34 @@ from transformers import PreTrainedTokenizerFast
 
 BYTE_VOCABULARY = 257  # padding, then each byte
 _PAD, _UNKNOWN = "<pad>", "<unk>"
+_PIECE = 2**18  # characters; a tokenizer's memory is a hundred times its text's
 
 
-def byte_ids(data: bytes) -> Any:
+def byte_ids(data: Any) -> Any:
     return np.frombuffer(data, np.uint8).astype(np.int16) + 1
 
 
+def grey_levels(image: Any) -> bytes:
+    """Row by row."""
+    return image.convert("L").tobytes()
+
+
 def pixel_ids(image: Any) -> Any:
-    """Grey levels, row by row."""
-    return byte_ids(image.convert("L").tobytes())
+    return byte_ids(grey_levels(image))
+
+
+def plain_ids(tokenizer: Any, text: str) -> Iterator[Any]:
+    """Arrays for a text of any length, without special tokens."""
+    for start in range(0, len(text), _PIECE):
+        yield np.array(tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False), int)
+
+
+def row_ids(tokenizer: Any, text: str, length: int) -> tuple[Any, bool]:
+    """A row of at most `length` ids with its special tokens, and whether the text lost its end to that."""
+    ids = tokenizer.encode(text, truncation=True, max_length=length + 1)
+    if is_cut := len(ids) > length:
+        ids = tokenizer.encode(text, truncation=True, max_length=length)
+    return np.array(ids, np.int32), is_cut
 
 
 def byte_tokenizer() -> Any:

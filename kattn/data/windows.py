@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from kattn.data.sources import read_corpus
-
-_PIECE = 2**18  # characters; a tokenizer's memory is a hundred times its text's
+from kattn.data.tokens import plain_ids
 
 
 def token_rows(data: Any, tokenizer: Any, length: int) -> list[Any]:
@@ -25,8 +24,7 @@ def token_rows(data: Any, tokenizer: Any, length: int) -> list[Any]:
         elif tokenizer is None:
             raise ValueError("texts need a tokenizer; pass one, or pass token ids")
         else:
-            pieces = (item[start : start + _PIECE] for start in range(0, len(item), _PIECE))
-            stream += [np.array(tokenizer.encode(x, add_special_tokens=False, verbose=False), int) for x in pieces]
+            stream += plain_ids(tokenizer, item)
     if stream:
         opening, closing = _special_ids(tokenizer)
         ids, room = np.concatenate(stream), max(length - len(opening) - len(closing), 1)

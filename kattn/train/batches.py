@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kattn.data.examples import IGNORED, Examples
+from kattn.data.spool import lengths
 
 _ROUND = 32  # oneDNN keeps kernels and buffers for every shape it meets, which came to gigabytes
 _POOL = 32  # batches whose rows are sorted by length together
@@ -14,7 +15,7 @@ _POOL = 32  # batches whose rows are sorted by length together
 
 class Schedule:
     def __init__(self, examples: Examples, batch: int, seed: int) -> None:
-        self.lengths = np.array([len(row) for row in examples.rows])
+        self.lengths = lengths(examples.rows)
         self.batch, self.seed, self.per_epoch = batch, seed, -(-len(examples) // batch)
         self._epoch, self._batches = -1, np.empty(0)
 
@@ -33,7 +34,9 @@ def count_targets(examples: Examples) -> int:
     return sum(int(np.count_nonzero(target != IGNORED)) for target in examples.targets)
 
 
-def collate(examples: Examples, device: torch.device, limit: int = 0) -> tuple[dict[str, Tensor], Tensor]:
+def collate(
+    examples: Examples, device: torch.device, limit: int = 0, padding: int = 0
+) -> tuple[dict[str, Tensor], Tensor]:
     """The model's arguments, and the targets. Ragged rows are padded to a round length, if that is within `limit`."""
     inputs = {}
     for rows, ids_name, mask_name in (
@@ -41,10 +44,10 @@ def collate(examples: Examples, device: torch.device, limit: int = 0) -> tuple[d
         (examples.pairs, "pair_ids", "pair_mask"),
     ):
         if rows is not None:
-            ids = _padded(rows, 0, limit)
+            ids = _padded(rows, padding, limit)
             inputs[ids_name] = torch.from_numpy(ids).to(device)
-            if not ids.all():
-                inputs[mask_name] = inputs[ids_name] != 0
+            if not (mask := np.arange(ids.shape[1]) < lengths(rows)[:, None]).all():
+                inputs[mask_name] = torch.from_numpy(mask).to(device)
     targets = (
         _padded(examples.targets, IGNORED, limit)
         if np.ndim(examples.targets[0])

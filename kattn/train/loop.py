@@ -99,7 +99,7 @@ class Loop:
         batch = self.data.splits["train"][self.schedule.rows(progress.step)]
         shares = np.arange(settings.batch).reshape(self.row_shares, settings.accumulation, -1)
         mine = shares[accelerator.process_index % self.row_shares]
-        parts = [collate(batch[rows], device, self.data.length) for rows in mine]
+        parts = [collate(batch[rows], device, self.data.length, self.data.padding) for rows in mine]
         count = count_targets(batch)
         progress.data_seconds += clock(device) - start
 
