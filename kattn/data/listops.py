@@ -54,6 +54,11 @@ class ListOps(Task):
             symbol_tokenizer(SYMBOLS),
         )
 
+    def shortened(self, train: Examples, length: int, wanted: int) -> Examples:
+        """Fresh expressions, from another seed than the splits'."""
+        tokens, lengths, values = generate(wanted, max(length // 4, 4), length, seed=length)
+        return Examples(np.split(tokens, lengths.cumsum()[:-1]), values)
+
 
 def _apply(operators: Any, arguments: Any) -> Any:
     """Each of `operators` [n], by its index, on a row of `arguments` [n, m]."""
@@ -78,9 +83,9 @@ def evaluate(expression: str) -> int:
     return value
 
 
-def generate(count: int, shortest: int, longest: int) -> tuple[Any, Any, Any]:
+def generate(count: int, shortest: int, longest: int, seed: int = 0) -> tuple[Any, Any, Any]:
     """All the tokens end to end, and the length and value of each expression. No expression comes twice."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     found: dict[bytes, int] = {}
     while len(found) < count:
         before = len(found)

@@ -1,5 +1,6 @@
 """Multi-query associative recall, after Arora et al. 2023."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +36,10 @@ class Recall(Task):
         baseline = np.mean([np.bincount(row[row != IGNORED]).max() for row in splits["test"].targets]) / self.pairs
         vocabulary = 1 + 3 * self.symbols
         return Data("token", vocabulary, self.length, [str(n) for n in range(vocabulary)], splits, float(baseline))
+
+    def shortened(self, train: Examples, length: int, wanted: int) -> Examples:
+        """Fresh rows, with fewer pairs where not all fit. The seeds below the shortest length are the splits'."""
+        return dataclasses.replace(self, length=length, pairs=min(self.pairs, length // 4))._generate(wanted, length)
 
     def _generate(self, count: int, seed: int) -> Examples:
         rng, n, rows = np.random.default_rng(seed), self.symbols, np.arange(count)[:, None]

@@ -17,7 +17,8 @@ def token_rows(data: Any, tokenizer: Any, length: int) -> list[Any]:
     `data` is a text, a `Path`, token ids [L] or [N, L], a mapping with `input_ids` or `text`, or an iterable of these.
     Texts are joined and cut into windows, each with the tokenizer's special tokens. Ids keep their rows.
     """
-    rows, stream = [], []
+    rows: list[Any] = []
+    stream: list[Any] = []
     for item in _items(data):
         if not isinstance(item, str):
             rows += np.split(item, range(length, len(item), length))

@@ -1,7 +1,6 @@
 """`distill`: fit a converted model's features to its own exact attention."""
 
 import contextlib
-import importlib.util
 import math
 import os
 import tempfile
@@ -30,11 +29,11 @@ from kattn.train.accelerators import own_accelerator
 from kattn.train.config import TrainSettings
 from kattn.train.folder import Folder
 from kattn.train.loop import Loop
+from kattn.train.lora import MOST_RANK, require_peft
 from kattn.train.stages import Adapters, Features, Lesson
 
 _LENGTH = 2048
 _VALIDATION_ROWS = 2
-_MOST_RANK = 2**10
 
 
 def distill(
@@ -86,7 +85,7 @@ def distill(
         raise ValueError(f"precision must be fp32 or bf16, not {precision!r}")
     require_integer("steps", steps, 0)
     require_integer("lora_steps", lora_steps, 0)
-    require_integer("lora_rank", lora_rank, 1, _MOST_RANK)
+    require_integer("lora_rank", lora_rank, 1, MOST_RANK)
     require_integer("test_rows", test_rows, 1)
     tokenizer = tokenizer or saved_tokenizer(model)
     length = text_length(model.config, length) if length else min(text_length(model.config, None), _LENGTH)
@@ -143,8 +142,8 @@ def _plan(model: Any, method: Choice | None, lora_steps: int) -> list[LayerStatu
     layers, plan = require_layers(model), layer_status(model)
     if getattr(model, "main_input_name", None) != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"distill takes a transformers encoder or decoder of text, not {type(model).__name__}")
-    if lora_steps and importlib.util.find_spec("peft") is None:
-        raise ValueError('the LoRA stage needs peft: pip install "kattn[lora]"')
+    if lora_steps:
+        require_peft()
     if lora_steps and model.get_output_embeddings() is None:
         raise ValueError(f"the LoRA stage compares predictions of tokens, which {type(model).__name__} does not make")
     if method is None and all(status.reason == "not converted" for status in plan):

@@ -12,11 +12,19 @@ from typing import Any
 from kattn.data.outputs import contents
 from kattn.methods.spelling import method_table, parse_method
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks the settings below
 _UNFINISHED = ".unfinished-"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{9})")
 # Between a run and its resumption. The data itself is compared by its fingerprint.
 _MAY_CHANGE = {"train.device", "train.recompute", "task.files"}
+# What a run had, if it is from before the setting.
+_FORMERLY = {
+    "task.dataset": "",
+    "model.pretrained": "",
+    "train.curriculum": 0,
+    "train.batch_tokens": 0,
+    "train.stop_at": 0,
+}
 
 
 def checkpoint_name(step: int) -> str:
@@ -38,13 +46,18 @@ class Folder:
         before = self.read("run.json")
         if {name for name, table in before.items() if isinstance(table, dict)} != set(tables):
             raise ValueError(f"{self.path} holds another kind of run, which this command cannot resume")
-        if "method" in before:  # a run from before an option existed had its default
+        if bool(before.get("method")) != bool(tables.get("method")):
+            raise ValueError(
+                f"{self.path} was started with {'a' if before['method'] else 'no'} method among its settings"
+            )
+        if before.get("method"):  # a run from before an option existed had its default
             before["method"] = method_table(parse_method(before["method"]))
         changes = [
-            f"{section}.{key} was {before[section][key]!r}"
+            f"{name} was {old!r}"
             for section, table in tables.items()
             for key, value in table.items()
-            if before[section].get(key, value) != value and f"{section}.{key}" not in _MAY_CHANGE
+            if (old := before[section].get(key, _FORMERLY.get(name := f"{section}.{key}", value))) != value
+            and name not in _MAY_CHANGE
         ]
         if changes:
             raise ValueError(f"{self.path} was started with other settings: {', '.join(changes)}")

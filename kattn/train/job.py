@@ -22,6 +22,10 @@ class Job(ABC):
     @abstractmethod
     def load(self) -> Data: ...
 
+    def shortened(self, train: Examples, length: int, wanted: int) -> Examples:
+        """Rows of at most `length` tokens for a curriculum, which will use `wanted`."""
+        raise NotImplementedError(f"{type(self).__name__} has no curriculum")
+
     @abstractmethod
     def build(self) -> tuple[nn.Module, list[dict[str, Any]]]:
         """What is trained and checkpointed, and its parameter groups. A group's `rate` scales its learning rate."""

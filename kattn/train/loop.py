@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
 from torch.utils.tensorboard import SummaryWriter
 from tqdm.auto import tqdm
 
 from kattn.measuring.resources import clock
-from kattn.train.batches import Schedule, collate, count_targets
+from kattn.train.batches import collate, count_targets
+from kattn.train.curriculum import Curriculum
 from kattn.train.folder import Folder, checkpoint_name
 from kattn.train.job import Job
 
@@ -46,13 +48,13 @@ class Loop:
             raise ValueError(
                 f"train.batch ({self.settings.batch}) must be a multiple of processes × accumulation ({shares})"
             )
-        self.micro_batch = self.settings.batch // shares
         folder.check(job.tables(), resume)
         with accelerator.main_process_first():
             self.data = job.load()
         for note in self.data.notes:
             self.say(note)
-        self.schedule = Schedule(self.data.splits["train"], self.settings.batch, self.settings.seed)
+        self.curriculum = Curriculum(job, self.data, shares)
+        self.micro_batch = self.curriculum.size(self.data.length) // shares
         model, groups = job.build()
         optimizer = torch.optim.AdamW(groups, weight_decay=self.settings.weight_decay)
         self.model, self.optimizer = accelerator.prepare(model, optimizer)
@@ -82,7 +84,7 @@ class Loop:
                 if self.is_main
                 else None
             )
-            while progress.step < steps:
+            while progress.step < steps and not self._is_good_enough():
                 losses.append(self._step())
                 bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
                 bar.update()
@@ -93,11 +95,15 @@ class Loop:
                     losses = []
         return self.folder.path / self.folder.checkpoints()[-1] / "best"
 
+    def _is_good_enough(self) -> bool:
+        best = self.progress.best_score
+        return best is not None and 0 < self.settings.stop_at <= best
+
     def _step(self) -> float:
         accelerator, settings, progress, device = self.accelerator, self.settings, self.progress, self.job.device
         start = clock(device)
-        batch = self.data.splits["train"][self.schedule.rows(progress.step)]
-        shares = np.arange(settings.batch).reshape(self.row_shares, settings.accumulation, -1)
+        batch = self.curriculum.batch(progress.step)
+        shares = np.arange(len(batch)).reshape(self.row_shares, settings.accumulation, -1)
         mine = shares[accelerator.process_index % self.row_shares]
         parts = [collate(batch[rows], device, self.data.length, self.data.padding) for rows in mine]
         count = count_targets(batch)
@@ -160,7 +166,7 @@ class Loop:
                 self._keep_best(figures.get("accuracy", -figures["loss"]), scratch / "best")
                 Folder(scratch).write("progress.json", {"progress": dataclasses.asdict(progress)})
             folder.tidy()
-        self.accelerator.wait_for_everyone()
+        (progress.best_score,) = broadcast_object_list([progress.best_score])  # all wait here, and stop together
 
     def _keep_best(self, score: float, path: Path) -> None:
         """Each checkpoint carries the best model so far, so that it stands alone."""

@@ -1,4 +1,4 @@
-"""`kattn train`: the small transformer on a task."""
+"""`kattn train`: a model on a task."""
 
 import contextlib
 import shutil
@@ -13,13 +13,11 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from kattn.checks import require_integer
 from kattn.conversion.hf.loading import from_pretrained
+from kattn.conversion.plan import layer_status
 from kattn.data.examples import Data, Examples
 from kattn.data.outputs import claim
 from kattn.measuring.resources import hardware
-from kattn.methods.spelling import method_table
-from kattn.models.transformer import HEADS, KattnConfig, KattnModel
 from kattn.train.accelerators import own_accelerator
 from kattn.train.config import Config
 from kattn.train.curves import plot_curves
@@ -27,35 +25,8 @@ from kattn.train.evaluation import evaluate, metric_of, total_loss
 from kattn.train.folder import Folder
 from kattn.train.job import Job
 from kattn.train.loop import Loop
-
-_MOST_WEIGHTS = 2**30
-
-
-def build_model(config: Config, data: Data) -> KattnModel:
-    torch.manual_seed(config.train.seed)
-    settings = config.model
-    inner = settings.layers * (4 * settings.width + 2 * settings.feed_forward)
-    tables = data.vocab_size + data.length * (settings.positions == "learned")
-    require_integer("the weights of the layers and embeddings", settings.width * (inner + tables), 1, _MOST_WEIGHTS)
-    return HEADS[data.head](
-        KattnConfig(
-            vocab_size=data.vocab_size,
-            hidden_size=settings.width,
-            intermediate_size=settings.feed_forward,
-            num_hidden_layers=settings.layers,
-            num_attention_heads=settings.heads,
-            max_position_embeddings=data.length,
-            positions=settings.positions,
-            dropout=settings.dropout,
-            conv_kernel=settings.conv_kernel,
-            redraw_every=settings.redraw_every,
-            matching_init=settings.matching_init,
-            query_bias=settings.query_bias,
-            method=method_table(config.method),
-            id2label=dict(enumerate(data.labels)) or None,
-            label2id={label: n for n, label in enumerate(data.labels)} or None,
-        )
-    )
+from kattn.train.pretrained import Pretrained
+from kattn.train.starts import Untrained
 
 
 def train(
@@ -89,9 +60,10 @@ def _claim_together(output: Path, accelerator: Accelerator) -> Iterator[None]:
 class _Training(Job):
     def __init__(self, config: Config, accelerator: Accelerator) -> None:
         self.config, self.settings, self.device = config, config.train, accelerator.device
+        self.start = (Pretrained if config.model.pretrained else Untrained)(config)
         self.rank, self.stretches = 0, 1
         if config.train.split_sequences:
-            if not config.method.splits:
+            if config.method is None or not config.method.splits:
                 raise ValueError(f"train.split_sequences needs Performer() or Nystrom(), not {config.method}")
             self.rank, self.stretches = accelerator.process_index, accelerator.num_processes
 
@@ -99,21 +71,25 @@ class _Training(Job):
         return self.config.tables()
 
     def load(self) -> Data:
-        self.data = self.config.task.load()
+        self.data = self.start.load()
         if self.data.tokenizer is not None:
             self.data.tokenizer.model_max_length = self.data.length
         return self.data
 
+    def shortened(self, train: Examples, length: int, wanted: int) -> Examples:
+        return self.config.task.shortened(train, length, wanted)
+
     def build(self) -> tuple[nn.Module, list[dict[str, Any]]]:
         # Validation runs on a plain copy, which no wrapper has sharded or cast.
-        self.plain = build_model(self.config, self.data).to(self.device).eval()
-        model = build_model(self.config, self.data).train()
-        model.group = torch.distributed.group.WORLD if self.stretches > 1 else None
+        self.plain = self.start.build(self.data).to(self.device).eval()
+        model = self.start.build(self.data).train()
+        if self.stretches > 1:
+            model.group = torch.distributed.group.WORLD
         if self.settings.recompute:
             # Newer versions of transformers deprecate the second name, and older ones lack the first.
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
-        return model, [{"params": list(model.parameters())}]
+        return model, self.start.groups(model)
 
     def loss(self, model: nn.Module, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
         def mine(x: Tensor) -> Tensor:
@@ -128,7 +104,7 @@ class _Training(Job):
         return evaluate(self.plain, rows, batch)
 
     def save(self, folder: Path) -> None:
-        self.plain.save_pretrained(folder)
+        self.start.save(self.plain, folder)
         if self.data.tokenizer is not None:
             self.data.tokenizer.save_pretrained(folder)
 
@@ -141,12 +117,14 @@ def _test(config: Config, loop: Loop, best: Path) -> dict[str, Any]:
             if loop.data.tokenizer is not None:  # a checkpoint from 0.2.0 holds one that lacks the length
                 loop.data.tokenizer.save_pretrained(scratch)
     model = from_pretrained(best).to(device)
+    method = str(config.method or ", ".join(dict.fromkeys(str(status.method) for status in layer_status(model))))
     with folder.publishing("curves.png") as scratch:
-        plot_curves({str(config.method): progress.history}, metric_of(model), loop.data.baseline, scratch)
+        plot_curves({method: progress.history}, metric_of(model), loop.data.baseline, scratch)
     metrics = evaluate(model, loop.data.splits["test"], loop.micro_batch) | {
         "baseline": loop.data.baseline,
-        "method": str(config.method),
+        "method": method,
         "best_step": progress.best_step,
+        "seconds": progress.seconds,
         "steps_per_second": progress.step / progress.seconds,
         "data_share": progress.data_seconds / progress.seconds,
         "peak_bytes": _peak_bytes(device),

@@ -22,6 +22,7 @@ from kattn.runtime import widen
 from kattn.train.batches import collate
 from kattn.train.config import TrainSettings
 from kattn.train.job import Job
+from kattn.train.lora import add_adapters
 
 _POSITIONS = 1024  # whose predictions a step compares; all of them would take gigabytes
 _TABLE_RATE = 10.0  # the features' learning rate in the second stage, over the adapters'
@@ -165,20 +166,10 @@ class Adapters(_Stage):
     """LoRA on the attention's projections, and the features, fitted to the exact model's predictions."""
 
     def __init__(self, lesson: Lesson, settings: TrainSettings, rank: int) -> None:
-        import peft
-
         super().__init__(lesson, settings)
         self.rank, self.teacher = rank, exact_twin(lesson.student)
-        inside = tuple(f"{layer.path}." for layer in find_layers(lesson.student))
-        targets = {
-            name: module
-            for name, module in lesson.student.named_modules()
-            if name.startswith(inside) and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-        }
-        transposed = not any(isinstance(module, nn.Linear) for module in targets.values())
         torch.manual_seed(settings.seed)
-        config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets), fan_in_fan_out=transposed)
-        self.wrapped = peft.get_peft_model(lesson.student, config).eval()
+        self.wrapped = add_adapters(lesson.student, [layer.path for layer in find_layers(lesson.student)], rank).eval()
 
     def tables(self) -> dict[str, dict[str, Any]]:
         return super().tables() | {"lora": {"rank": self.rank}}

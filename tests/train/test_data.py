@@ -1,12 +1,13 @@
 import csv
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from kattn.data import listops
+from kattn.data import files, language, listops, spool
 from kattn.data.classification import Classification
 from kattn.data.examples import IGNORED, Examples, trivial_accuracy
 from kattn.data.language import Language
@@ -23,7 +24,8 @@ ROWS = [(f'review {n}, "NA"; café\nend', ["bad", "good"][n % 2]) for n in range
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(listops, "cached_assets_path", lambda *_: tmp_path)
+    for module in (listops, spool):
+        monkeypatch.setattr(module, "cached_assets_path", lambda *_: tmp_path)
 
 
 def write_csv(name, rows=ROWS, header=("text", "label"), before="", encoding="utf-8", **dialect):
@@ -89,6 +91,27 @@ def test_language_splits_hold_each_byte_once():
 def test_a_language_is_learned_from_a_tables_text():
     Path("a.txt").write_text("\n".join(text for text, _ in ROWS), encoding="utf-8")
     assert Language([write_csv("a.csv")]).load().fingerprint() == Language(["a.txt"]).load().fingerprint()
+
+
+def test_a_language_is_learned_from_a_data_set():
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"text": [text for text, _ in ROWS]}).to_parquet("set/train.parquet")
+    assert Language(dataset="set").load().fingerprint() == Language([write_csv("a.csv")]).load().fingerprint()
+
+
+@pytest.mark.parametrize("task", [Language(["big.csv"]), Classification("big.csv", length=9000)], ids=lambda x: x.name)
+def test_a_large_corpus_stays_on_disk(task, monkeypatch):
+    write_csv("big.csv", [(f"{n} word " * 1000, n % 2) for n in range(600)])
+    expected = task.load().fingerprint()
+    for module, name in ((spool, "_IN_MEMORY"), (files, "_PIECE"), (language, "_COUNTED")):
+        monkeypatch.setattr(module, name, 2**14)
+    tracemalloc.start()
+    try:
+        assert task.load().fingerprint() == expected
+        assert tracemalloc.get_traced_memory()[1] < Path("big.csv").stat().st_size / 3
+    finally:
+        tracemalloc.stop()
+    assert list(Path().iterdir()) == [Path("big.csv")]
 
 
 def test_the_saved_tokenizer_gives_the_training_ids(tmp_path):
@@ -277,5 +300,14 @@ def test_an_epoch_covers_every_row_in_batches_of_like_length():
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
 def test_every_config_loads(path):
     needed = {"language": ["task.files=a.txt"], "classification": ["task.source=a.csv"]}.get(path.stem, [])
-    config = load_config(path, [*needed, "method=performer:features=8", "train.learning_rate=1"])
+    config = load_config(Path(path.stem), [*needed, "method=performer:features=8", "train.learning_rate=1"])
     assert (config.method.features, config.train.learning_rate) == (8, 1.0)
+
+
+def test_a_file_comes_before_a_shipped_config_of_its_name():
+    Path("smoke").mkdir()
+    assert load_config(Path("smoke")).task.length == 32
+    Path("smoke.toml").write_text('[task]\nname = "recall"\nlength = 99')
+    assert load_config(Path("smoke.toml")).task.length == 99
+    with pytest.raises(ValueError, match="none of the shipped configs: classification, image"):
+        load_config(Path("smok"))

@@ -21,6 +21,7 @@ from kattn.data.outputs import claim
 from kattn.train import accelerators, loop, run
 from kattn.train.config import load_config
 from kattn.train.folder import Folder
+from kattn.train.starts import build_model
 from tests.support import assert_near
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +58,9 @@ def train(*arguments, output="out"):
 
 def last_weights(output):
     (checkpoint,) = Path(output).glob("checkpoint-*")
-    return torch.cat([x.flatten().float() for _, x in sorted(load_file(checkpoint / "model.safetensors").items())])
+    sharded = checkpoint / "pytorch_model_fsdp.bin"
+    weights = torch.load(sharded) if sharded.exists() else load_file(checkpoint / "model.safetensors")
+    return torch.cat([x.flatten().float() for _, x in sorted(weights.items())])
 
 
 def test_the_smoke_config_clearly_beats_its_baseline():
@@ -118,11 +121,11 @@ CLASSIFIER = [SMOKE, "method=nystrom:landmarks=4", "model.conv_kernel=3", "train
 
 
 @pytest.mark.parametrize(
-    ("settings", "options"),
-    [(LANGUAGE, []), (LANGUAGE, [SPLIT]), (CLASSIFIER, [SPLIT])],
-    ids=["rows", "causal", "pooled"],
+    ("settings", "options", "sharded"),
+    [(LANGUAGE, [], False), (LANGUAGE, [], True), (LANGUAGE, [SPLIT], False), (CLASSIFIER, [SPLIT], False)],
+    ids=["rows", "fsdp", "causal", "pooled"],
 )
-def test_two_processes_give_the_single_processs_result(settings, options):
+def test_two_processes_give_the_single_processs_result(settings, options, sharded):
     launch = [
         sys.executable,
         "-m",
@@ -134,11 +137,13 @@ def test_two_processes_give_the_single_processs_result(settings, options):
     ]
     subprocess.run(
         [*launch, *settings, *options, "model.dropout=0", "train.device=auto", "--output", "two"],
-        env=ENVIRONMENT | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+        env=ENVIRONMENT
+        | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_FSDP": str(sharded).lower()},
         check=True,
         timeout=200,
     )
     assert json.loads(Path("two/metrics.json").read_text())["processes"] == 2
+    assert any(Path("two").glob("checkpoint-*/pytorch_model_fsdp.bin")) == sharded
     assert json.loads(Path("two/metrics.json").read_text())["loss"] == pytest.approx(
         train(*settings, "model.dropout=0")["loss"], rel=1e-4
     )
@@ -274,7 +279,7 @@ def test_fsdp1_is_told_to_keep_the_parameters_that_the_optimizer_holds(monkeypat
 def test_validation_needs_no_float64_on_the_device():
     config, dtypes = load_config(Path(SMOKE), ["method=exact", "task.train_rows=1"]), set()
     data = config.task.load()
-    model = run.build_model(config, data).eval()
+    model = build_model(config, data).eval()
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
