@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from kattn.cli import convert, distill, measure, train
+from kattn.cli import convert, distill, generate, measure, predict, train
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="kattn", description="Approximate softmax attention, and measure what that costs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (measure, convert, train, distill):
+    for command in (measure, convert, train, predict, generate, distill):
         command.add_parser(commands)
     arguments, extra = parser.parse_known_args(argv)
     if hasattr(arguments, "overrides"):  # argparse cannot take positionals on both sides of an option
