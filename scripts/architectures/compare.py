@@ -125,7 +125,7 @@ def _is_tower(model: Any, path: str, part: Any) -> bool:
 
 
 def _runs(path: str, model: Any, length: int, outcome: dict[str, Any]) -> dict[str, tuple[Run, list[Tensor]]]:
-    runs = {}
+    runs, model = {}, copy.deepcopy(model)  # some remember their last input
     ways = {"forward": (_forward, "right" if length == LENGTHS[0] else "left"), "generate": (_generate, "left")}
     if length == LENGTHS[0]:  # with no padding, transformers builds no mask
         ways["unpadded"] = (_forward, None)

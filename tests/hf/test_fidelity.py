@@ -35,6 +35,7 @@ def logits(model, batch):
         ("paligemma", {}),  # has an overlay in the prompt alone
         ("mllama", {}),  # looks into its cache
         ("moonshine", {}),  # is causal only if it gets no mask
+        ("colpali", {}),  # is causal only if it gets one
     ],
 )  # fmt: skip
 def test_a_sample_of_the_architectures(kind, changes):

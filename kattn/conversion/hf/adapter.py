@@ -51,6 +51,7 @@ class Adapter(Mechanism):
     def run(self, request: Request) -> Result:
         if self.separate:
             request.separate_documents()
+        request.resolve_causality()
         if options := cache.resume(request):
             result = as_result(self.compute(request.query, request.key, request.value, **options))
         elif obstacle := request.obstacle(request.key.shape[2]) or self._misfit(request):

@@ -15,8 +15,6 @@ _CPU_BLOCK, _DEVICE_BLOCK = 256, 2048  # queries to a call of that function, on 
 def stock(request: Request) -> Result:
     """The model's own function, called as the model would have."""
     mask = request.mask.dense(request.stock) if isinstance(request.mask, Mask) else request.mask
-    if mask is None and request.mask is not None and request.is_causal and getattr(request.module, "is_causal", False):
-        request.arguments["is_causal"] = True  # a layer that was given a mask may have left causality to it
     return _own_function(request, request.query, request.key, request.value, mask)
 
 

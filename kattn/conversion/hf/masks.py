@@ -106,6 +106,12 @@ class Mask:
             return self.arguments.get("attention_mask") is None or (self.shape[0], self.shape[3]) == (batch, keys)
         return self.pattern.understood and self.shape == (batch, 1, queries, keys)
 
+    def is_skipped(self) -> bool:
+        """Whether SDPA would get None instead. Only a mask that might be is built to find out."""
+        pattern, padding = self.pattern, self.key_mask(self.shape[3])
+        is_plain = pattern.understood and pattern.before is None and pattern.segment_ids is None
+        return is_plain and (padding is None or bool(padding.all())) and self.dense("sdpa") is None
+
     def part(self, implementation: str, queries: slice, keys: slice) -> Tensor:
         """A block of the dense mask."""
         block = {

@@ -57,6 +57,16 @@ class Request:
             positions = self.arguments.get(POSITIONS, self.arguments.get("position_ids"))
             self.mask.separate_documents(positions, self.arguments.get("cu_seq_lens_q"))
 
+    def resolve_causality(self) -> None:
+        """SDPA gets no mask where a flag would do, and then goes by the layer's flag, even against the mask."""
+        mask = self.mask
+        if self.stock != "sdpa" or not isinstance(mask, Mask) or mask.pattern.is_causal == self._says_causal:
+            return
+        if mask.pattern.is_causal and getattr(self.module, "is_causal", False):
+            self.arguments["is_causal"] = True  # it only said otherwise because it was given a mask
+        elif self.query.shape[2] == self.key.shape[2] and mask.is_skipped():
+            self.mask = None
+
     def obstacle(self, keys: int) -> str | None:
         """Why no method can stand in for the model's own function over this many keys."""
         if unusual := self.unusual(keys):
@@ -90,6 +100,10 @@ class Request:
             return self.mask.pattern.is_causal
         if self.mask is not None or self.stock == "eager":  # an eager function is causal by its mask alone
             return False
+        return self._says_causal
+
+    @property
+    def _says_causal(self) -> bool:
         given = self.arguments.get("is_causal")
         return bool(getattr(self.module, "is_causal", True) if given is None else given)
 
