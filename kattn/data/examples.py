@@ -43,6 +43,12 @@ class Data:
     tokenizer: Any = None
     notes: list[str] = field(default_factory=list)
     padding: int = 0  # the id that fills a batch
+    most_judged: int = 0  # rows of validation or test; 0 for all
+
+    def judged(self, name: str) -> Examples:
+        """A held-out split, or evenly spaced rows of one that is too large."""
+        rows = self.splits[name]
+        return rows[range(0, len(rows), -(-len(rows) // (self.most_judged or len(rows))))]
 
     def fingerprint(self) -> int:
         """Tells a resumed run that its data has changed."""

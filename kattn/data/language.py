@@ -15,6 +15,7 @@ from kattn.data.spool import Spans, Spool
 from kattn.data.tokens import BYTE_VOCABULARY, byte_ids, byte_tokenizer, plain_ids
 
 _COUNTED = 2**20  # tokens at a time
+_MOST_JUDGED = 2**21  # tokens of validation or test, or a large corpus would take hours over each
 
 
 @dataclass(frozen=True)
@@ -64,4 +65,9 @@ class Language(Task):
                     counts[name] += np.bincount(ids, minlength=vocabulary)
         train, test = counts["train"] + 1, counts["test"]
         unigram = -(test * np.log2(train / train.sum())).sum() / test.sum()
-        return Data("causal", vocabulary, length, [], splits, float(unigram), tokenizer)
+        data = Data("causal", vocabulary, length, [], splits, float(unigram), tokenizer)
+        data.most_judged = _MOST_JUDGED // length
+        for name in SPLITS[1:]:
+            if (count := len(data.judged(name))) < len(splits[name]):
+                data.notes.append(f"{name}: {count:,} evenly spaced rows of {len(splits[name]):,} are used")
+        return data

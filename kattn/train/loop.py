@@ -150,7 +150,7 @@ class Loop:
         self.accelerator.save_state(str(folder.scratch(name)))
         self.accelerator.wait_for_everyone()
         if log is not None:
-            rows = self.data.splits["validation"]
+            rows = self.data.judged("validation")
             rows = rows[range(len(rows))[: self.settings.eval_rows or None]]
             figures = self.job.validate(weights, rows, self.micro_batch)
             self._require_finite(figures["loss"], "the validation loss", progress.step)

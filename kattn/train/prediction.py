@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kattn.checks import require_integer
 from kattn.data.classification import image_cell
 from kattn.data.examples import Examples
 from kattn.data.rows import Row, plain_name
@@ -48,9 +49,12 @@ def predict(
 ) -> list[str]:
     """Write a row for each of `source`: its number, texts, `keep`, label and probabilities. Returns notes."""
     name, task = _open(run)
-    kind = (samples.load_config(name).architectures or [""])[0]
+    config = samples.load_config(name)
+    kind = (config.architectures or [""])[0]
     if not kind.endswith(("ForSequenceClassification", "ForPairClassification")):
         raise ValueError(f"{run} holds a {kind}, which does not classify rows; a language model is for kattn generate")
+    if config.num_labels < 2 or getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
+        raise ValueError(f"{run} gives scores or several labels a row, and kattn predict chooses one class")
     is_pair, trained_on = kind.endswith("ForPairClassification"), task.get("input", "text")
     if is_pair != bool(pair := pair or task.get("pair")):
         raise ValueError("name the second text's column with --pair" if is_pair else f"{run} takes no pairs of texts")
@@ -142,6 +146,7 @@ def generate(
     """The prompt, and a sample of what follows it. A temperature of 0 takes the likeliest token."""
     if not (temperature == 0 or 1e-3 <= temperature <= 100):
         raise ValueError(f"the temperature must be 0, or from 0.001 to 100, not {temperature}")
+    require_integer("the seed", seed, 0)
     if prompt.encode(errors="ignore").decode() != prompt:
         raise ValueError("the prompt is not UTF-8 text")
     name, _ = _open(run)

@@ -120,7 +120,7 @@ def _test(config: Config, loop: Loop, best: Path) -> dict[str, Any]:
     method = str(config.method or ", ".join(dict.fromkeys(str(status.method) for status in layer_status(model))))
     with folder.publishing("curves.png") as scratch:
         plot_curves({method: progress.history}, metric_of(model), loop.data.baseline, scratch)
-    metrics = evaluate(model, loop.data.splits["test"], loop.micro_batch) | {
+    metrics = evaluate(model, loop.data.judged("test"), loop.micro_batch) | {
         "baseline": loop.data.baseline,
         "method": method,
         "best_step": progress.best_step,

@@ -93,6 +93,14 @@ def test_a_language_is_learned_from_a_tables_text():
     assert Language([write_csv("a.csv")]).load().fingerprint() == Language(["a.txt"]).load().fingerprint()
 
 
+def test_a_large_language_is_judged_on_a_spread_of_rows(monkeypatch):
+    monkeypatch.setattr(language, "_MOST_JUDGED", 40)
+    Path("a.txt").write_text("".join(f"{n:09d} " for n in range(200)))
+    data = Language(["a.txt"], length=10).load()
+    assert [int(data.tokenizer.decode(row)) for row in data.judged("test").rows] == [190, 193, 196, 199]
+    assert data.notes[1] == "test: 4 evenly spaced rows of 10 are used"
+
+
 def test_a_language_is_learned_from_a_data_set():
     datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_dict({"text": [text for text, _ in ROWS]}).to_parquet("set/train.parquet")
