@@ -1,16 +1,17 @@
 """What the primitives and the backends need to know about where and how they run."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 LOG2E = 1.4426950408889634  # exp2 is about three times as fast as exp on CPUs
 SINKS = 4  # trained decoders park spare weight on their first keys: Xiao et al. 2023, "Attention Sinks"
 HEADROOM = 56.0  # bits that a scan's features may rise above their level; fp32 has as much again for sums
-CEILING = 64.0  # bits above its query's shift at which a routed key's weight is capped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,9 +25,14 @@ def widen(x: Tensor) -> Tensor:
     return x.to(wide(x.dtype))
 
 
+def is_transformed() -> bool:
+    """Whether tensors are wrapped by `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def can_branch(x: Tensor) -> bool:
     """Whether Python may look at `x` for free: no device to wait for and no graph to break."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return x.device.type == "cpu" and not torch.compiler.is_compiling() and not is_transformed()
 
 
 def needs_grad(*tensors: Tensor) -> bool:
@@ -107,3 +113,44 @@ def fake_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     """total[index] += rows, in place, adding in the same order on every run."""
     return total.index_put_((index,), rows, accumulate=True) if total.is_cuda else total.index_add_(0, index, rows)
+
+
+def fresh(*shape: int) -> Tensor:
+    """An empty fp32 tensor on the CPU. NumPy asks for huge pages, which fault in several times as fast."""
+    count = math.prod(shape)
+    if count < 2**20:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    memory = np.empty(count + 16, np.float32)
+    return torch.from_numpy(memory[-memory.ctypes.data // 4 % 16 :][:count].reshape(shape))
+
+
+def new_output(query: Tensor, width: int) -> Tensor:
+    """[B, H, Lq, width] in fp32 or wider, with tokens before heads in memory, as a model's next step wants them."""
+    batch, heads, length, _ = query.shape
+    shape, dtype = (batch, length, heads, width), wide(query.dtype)
+    is_plain = query.device.type == "cpu" and dtype == torch.float32
+    return (fresh(*shape) if is_plain else query.new_empty(shape, dtype=dtype)).transpose(1, 2)
+
+
+def recomputed(fn: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """`fn(*tensors)`, which saves only its inputs and runs again in the backward pass."""
+    return _Recomputed.apply(fn, *tensors) if needs_grad(*tensors) else fn(*tensors)
+
+
+class _Recomputed(torch.autograd.Function):
+    """`torch.utils.checkpoint` needs hooks that `torch.func` forbids, and takes seconds to import."""
+
+    @staticmethod
+    def forward(ctx: Any, fn: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.fn = fn
+        ctx.save_for_backward(*tensors)
+        return fn(*tensors)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        leaves = [x.detach().requires_grad_(wanted) for x, wanted in zip(ctx.saved_tensors, ctx.needs_input_grad[1:])]
+        with torch.enable_grad(), torch.autocast(leaves[0].device.type, enabled=False):
+            outs, grads = zip(*((out, grad) for out, grad in zip(ctx.fn(*leaves), grads) if out.requires_grad))
+            found = iter(torch.autograd.grad(outs, [x for x in leaves if x.requires_grad], grads, allow_unused=True))
+        return None, *(next(found) if x.requires_grad else None for x in leaves)

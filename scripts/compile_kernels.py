@@ -19,7 +19,6 @@ import kattn
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # for one block, from NVIDIA's CUDA programming guide
 MOST_SPILLED = 1024  # bytes a thread: as much again as its registers hold
 CASES = [(kattn.Performer(), False), (kattn.Performer(), True), (kattn.Nystrom(), False)]
-CASES += [(kattn.Refined(fallback=False), False), (kattn.Refined(budget=64), True)]
 
 
 def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]:

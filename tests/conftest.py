@@ -16,13 +16,21 @@ settings.load_profile("kattn")
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU), pytest.param("cuda-triton", marks=ON_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
 def device(request):
-    device, _, backend = request.param.partition("-")
-    if backend:
-        pytest.importorskip(backend)
-    with kattn.backend(backend or "auto"):
-        yield device
+    return request.param
+
+
+@pytest.fixture
+def backend(request):
+    """Chooses a backend as a user does, for tests that are parametrised with it indirectly."""
+    name, device = request.param, getattr(request.node, "callspec").params.get("device", "cpu")  # noqa: B009
+    if name == "triton":
+        pytest.importorskip("triton")
+    if {"numba": "cpu", "triton": "cuda"}.get(name, device) != device:
+        pytest.skip(f"{name} does not run on {device}")
+    with kattn.backend(name):
+        yield name
 
 
 @pytest.fixture(autouse=True)

@@ -23,10 +23,13 @@ def gaussian(length=200, *, batch=2, heads=2, kv_heads=None, dim=16, value_dim=N
     return [torch.randn(batch, *shape).to(**to) for shape in shapes]
 
 
-def clustered(length=200, *, topics=6, noise=0.1, dtype=torch.float32, device="cpu", **shape):
-    """Tokens drawn around a few topics, as trained models' are."""
+def clustered(length=200, *, topics=6, noise=0.1, local=False, dtype=torch.float32, device="cpu", **shape):
+    """Tokens drawn around a few topics, as trained models' are. If `local`, every 64 tokens have only two of them."""
     tensors = gaussian(length, **shape)
     topic = torch.randint(topics, (max(x.shape[2] for x in tensors),))
+    if local:
+        runs = torch.arange(len(topic) // 64 * 2 + 2).view(-1, 2).repeat(1, 32) % topics
+        topic = runs.gather(1, torch.rand(runs.shape).argsort(1)).flatten()[: len(topic)]
     centres = [torch.randn(*x.shape[:2], topics, x.shape[3]) for x in tensors]
     return [(c[:, :, topic[-x.shape[2] :]] + noise * x).to(device, dtype) for c, x in zip(centres, tensors)]
 

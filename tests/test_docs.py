@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import transformers
 
 from tests.hf.models import build
@@ -21,7 +23,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: build("llama"))
     names = {}
     exec("\n".join(EXAMPLES[page]), names)
-    assert "kattn" in names
+    results = [x for x in names.values() if isinstance(x, torch.Tensor | torch.nn.Module | np.ndarray)]
+    assert results
+    for result in results:
+        arrays = result.parameters() if isinstance(result, torch.nn.Module) else [result]
+        assert all(torch.as_tensor(x).isfinite().all() for x in arrays)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

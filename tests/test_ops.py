@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kattn.backends.torch import onednn, tiled
+from kattn.backends.torch import tiled
 from kattn.ops.attend import attend, merge, weigh
 from kattn.ops.groups import group_softmax
 from kattn.ops.window import window_attention
@@ -21,7 +21,7 @@ def dense(query, key, value, bias, causal):
     key, value, bias = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value, bias))
     logits = query.double() @ key.mT * 0.3 + bias[:, :, None]
     if causal:
-        logits = logits + torch.full_like(logits, -math.inf).triu(1)
+        logits = logits + torch.full_like(logits, -math.inf).triu(1 + key.shape[2] - query.shape[2])
     return joined(logits.softmax(-1) @ value, logits.logsumexp(-1))
 
 
@@ -35,17 +35,6 @@ def test_attend_and_its_gradients(causal, queries, value_dim, tile, device, monk
     results = with_gradients(lambda *x: joined(*attend(*x, scale=0.3, is_causal=causal)), tensors)
     for ours, theirs in zip(results, with_gradients(lambda *x: dense(*x, causal), tensors)):
         assert_near(ours, theirs)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_onednn_kernel(causal):
-    tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in gaussian(700, heads=4, kv_heads=2, value_dim=5)]
-    bias = torch.randn(2, 2, 700).index_fill(2, torch.arange(20, 90), -math.inf)
-    assert_near(joined(*onednn.forward(*tensors, bias, 0.3, causal)), dense(*tensors, bias, causal))
-    out, lse = onednn.forward(*tensors, torch.full((1, 1, 700), -math.inf), 0.3, causal)
-    assert not out.any()
-    assert (lse == -math.inf).all()
 
 
 @pytest.mark.parametrize("hidden", [0, 60, 100])
@@ -68,7 +57,8 @@ def test_merging_parts_gives_the_whole(hidden, device):
 
 @pytest.mark.parametrize(("before", "after"), [(9, 0), (70, 70), (600, 0)])
 @pytest.mark.parametrize("length", [128, 333])
-def test_window(before, after, length, device):
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+def test_window(before, after, length, backend, device):
     tensors = gaussian(length, heads=4, kv_heads=2, device=device)
     positions = torch.arange(length, device=device)
     key_mask, ids = torch.rand(2, length, device=device) > 0.2, (positions // 100).expand(2, -1)
@@ -87,3 +77,15 @@ def test_gradients_where_one_logit_has_all_the_weight():
     logits = torch.tensor([[0.3, -80.0, 1.0]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: weigh(x[:, :2], torch.eye(2, dtype=x.dtype)), logits)
     assert torch.autograd.gradcheck(lambda x: group_softmax(x, torch.tensor([[0, 0, 2]]), 3), logits)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize(("dim", "value_dim"), [(16, 16), (24, 40), (80, 33), (256, 256)])
+@pytest.mark.parametrize(("causal", "queries"), [(True, 301), (True, 45), (False, 7)])
+def test_attend_on_each_backend(backend, dim, value_dim, causal, queries):
+    tensors = gaussian(301, heads=6, kv_heads=2, queries=queries, dim=dim, value_dim=value_dim)
+    tensors.append(torch.randn(2, 2, 301).index_fill(2, torch.arange(20, 190), -math.inf))
+    assert_near(joined(*attend(*tensors, scale=0.3, is_causal=causal)), dense(*tensors, causal), 2e-6)
+    out, lse = attend(*tensors[:3], torch.full((1, 1, 301), -math.inf), scale=0.3, is_causal=causal)
+    assert not out.any()
+    assert (lse == -math.inf).all()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.backends.torch.onednn import linear
+from kattn.ops.linear import linear
 from kattn.runtime import LOG2E, tile_elements
 
 SHIFT_INVARIANT = ("rbf", "laplacian", "matern", "cauchy")

@@ -1,19 +1,25 @@
 """Lloyd's k-means, for a batch of point sets."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.backends.torch.onednn import linear
 from kattn.ops.groups import group_means
+from kattn.ops.linear import linear
 from kattn.runtime import spans, tile_elements
 
 
 def sample(length: int, count: int, device: torch.device, seed: int = 0) -> Tensor:
     """Up to `count` positions, one at random from each equal stretch: even, yet in step with no pattern."""
+    return torch.from_numpy(_places(length, count, seed).copy()).to(device, non_blocking=device.type == "cuda")
+
+
+@functools.lru_cache(256)
+def _places(length: int, count: int, seed: int) -> np.ndarray:
     edges = np.linspace(0, length, min(count, length) + 1).astype(np.int64)
-    places = torch.from_numpy(np.random.default_rng(seed).integers(edges[:-1], edges[1:]))
-    return places.to(device, non_blocking=device.type == "cuda")
+    return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
 
 
 def metric_root(others: Tensor) -> Tensor:

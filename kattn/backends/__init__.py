@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-NAMES = ("auto", "torch", "triton")
-_AUTOMATIC: tuple[str, ...] = ()  # a backend belongs here once it has passed the contract and won on real hardware
+NAMES = ("auto", "torch", "numba", "triton")
+_AUTOMATIC = ("numba",)  # a backend belongs here once it has passed the contract and won on real hardware
 
 
 class _Choice(threading.local):

@@ -14,10 +14,10 @@ from kattn.approx.landmarks import CHOICES, Kernel, pick
 from kattn.approx.projections import PROJECTIONS, draw_projections
 from kattn.approx.segments import Segments
 from kattn.approx.solves import regularised_inverse
-from kattn.backends.torch.onednn import linear
 from kattn.checks import require_integer
 from kattn.featuremaps.mapping import KernelMap, as_rows
 from kattn.ops.groups import group_means
+from kattn.ops.linear import linear
 
 _CANDIDATES = 16  # rows for each landmark that the landmarks are chosen among
 _LEARNING_STEPS = 60

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kattn import backends
+from kattn.backends.index import CLUSTER, Index
 from kattn.methods.state import CausalState
 from kattn.ops.ranks import Group
 from kattn.runtime import wide, widen
@@ -33,6 +34,16 @@ class Usage:
         self.exact_queries += queries
         self.keys += keys
         self.visible_keys += keys
+
+    def add(self, counts: Tensor, near_keys: int, far: Index | None) -> None:
+        """For queries that saw `near_keys` in all, and each its count of the clusters of `far`."""
+        self.add_exact(counts.numel(), near_keys)
+        if far is not None:
+            routed = counts[counts < far.landmarks.length].double()
+            self.exact_queries -= len(routed)
+            self.keys += (counts.numel() - len(routed)) * far.members.length
+            self.keys += int(routed.sum()) * CLUSTER + len(routed) * far.landmarks.length
+            self.visible_keys += counts.numel() * far.members.length
 
     @property
     def exact_share(self) -> float:
@@ -111,8 +122,9 @@ class Method(ABC):
     name: ClassVar[str]
     size: ClassVar[str] = ""  # the option that trades time for error
     needs_training: ClassVar[bool] = False  # whether it ruins a model that was trained with softmax
-    is_exact: ClassVar[bool] = False  # whether it forms the weights, and so takes `attn_mask` and `dropout_p`
-    keeps_state: ClassVar[bool] = False  # whether a `CausalState` can carry it from call to call
+    is_exact: ClassVar[bool] = False  # whether it forms the weights, and so takes an `attn_mask`
+    keeps_state: ClassVar[bool] = False  # whether a `CausalState` of a fixed size carries it from call to call
+    keeps_keys: ClassVar[bool] = False  # whether one that holds every key does, which can be rewound
 
     @abstractmethod
     def compute(self, call: Call) -> Tensor:
@@ -121,6 +133,11 @@ class Method(ABC):
     @property
     def learns(self) -> bool:
         """Whether what it draws is a starting point for training."""
+        return False
+
+    @property
+    def pools_queries(self) -> bool:
+        """Whether one bad query would reach the others' outputs."""
         return False
 
     @property

@@ -1,34 +1,84 @@
 """Softmax attention itself, under the same contract as the approximations."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kattn.backends.torch import onednn
+from kattn import backends
+from kattn.backends import numba
+from kattn.backends.numba import SHORT
 from kattn.methods.base import Call, Method
-from kattn.ops.attend import attend, merge
+from kattn.methods.history import Row, Step, after_held, by_causal_row
+from kattn.methods.state import CausalState
+from kattn.ops.attend import attend
 from kattn.ops.masks import mask_to_bias, real_first, take_tokens
-from kattn.runtime import needs_grad
+from kattn.runtime import can_branch, eager, needs_grad
 
 
 @dataclass(frozen=True)
-class Exact(Method):
-    """softmax(scale · Q Kᵀ) V on PyTorch's fused kernels: quadratic time, linear memory."""
+class Remembering(Method):
+    """A method whose state holds every key: as plain tensors while they are few, and from then on in rows."""
+
+    keeps_keys = True
+
+    @abstractmethod
+    def plain_length(self, query: Tensor) -> int:
+        """Up to how many positions a causal call is plain exact attention."""
+
+    @abstractmethod
+    def new_row(self, kind: Any, step: Step) -> Row: ...
+
+    @eager
+    def continued(self, call: Call, state: CausalState) -> Tensor:
+        batch, shape = len(call.key), (call.query.shape[1], call.key.shape[1], call.key.shape[3], call.value.shape[3])
+        if state.tokens is not None and (len(state.tokens), state.shape) != (batch, shape):
+            raise ValueError(
+                f"state has {len(state.tokens)} rows of heads and widths {state.shape}, not {batch} of {shape}"
+            )
+        mask, before = call.padding.keys, state.length
+        state.count(call.key, mask)
+        call, state.shape = after_held(call, state), shape
+        if mask is not None or state.mask is not None:
+            earlier = call.key.new_ones(batch, before, dtype=torch.bool) if state.mask is None else state.mask
+            state.mask = torch.cat(
+                [earlier, earlier.new_ones(batch, state.length - before) if mask is None else mask], 1
+            )
+        if not state.rows and state.length <= self.plain_length(call.query):
+            state.keys, state.values = (x if before else x.clone() for x in (call.key, call.value))
+            return Exact().compute(call.with_extras(state=None))
+        state.keys = state.values = None
+        return by_causal_row(call, state.rows, self.new_row)
+
+
+@dataclass(frozen=True)
+class Exact(Remembering):
+    """softmax(scale · Q Kᵀ) V on fused kernels: quadratic time, linear memory."""
 
     name = "exact"
     is_exact = True
 
+    def plain_length(self, query: Tensor) -> int:
+        is_faster = query.device.type == "cpu" and query.dtype == torch.float32  # tables are never narrower
+        return SHORT if is_faster and backends.current() in ("auto", "numba") else 2**62
+
+    def new_row(self, kind: Any, step: Step) -> Row:
+        return Row(kind(step.key, step.value))
+
     def compute(self, call: Call) -> Tensor:
+        if call.extras.state is not None:
+            return self.continued(call, call.extras.state)
         query, key, value, mask = call.query, call.key, call.value, call.padding.keys
         if call.extras.usage is not None:
             call.extras.usage.add_exact(*_count(call))
         past = key.shape[2] - query.shape[2]
         is_causal = call.is_causal and query.shape[2] > 1
-        if call.extras.attn_mask is None and mask is None and self._beats_sdpa(call) and (past == 0 or not is_causal):
-            return attend(query, key, value, scale=call.scale, is_causal=is_causal)[0]
+        if _is_for_kernels(call):
+            return attend(query, key, value, mask_to_bias(mask, query.dtype), scale=call.scale, is_causal=is_causal)[0]
         if call.extras.attn_mask is None and not is_causal:
             return _sdpa(call, query, key, value, None if mask is None else mask[:, None, None])
         if call.extras.attn_mask is None and mask is None and past == 0:
@@ -40,29 +90,17 @@ class Exact(Method):
             order = real_first(mask)
             out = _sdpa(call, *(take_tokens(x, order) for x in (query, key, value)), is_causal=True)
             return take_tokens(out, order.argsort(1))
-        bias = mask_to_bias(mask, query.dtype)
-        parts = [
-            attend(
-                query,
-                key[:, :, part],
-                value[:, :, part],
-                None if bias is None else bias[:, :, part],
-                scale=call.scale,
-                is_causal=part.start == past,
-            )
-            for part in (slice(past, None), slice(0, past))[: 2 if past else 1]
-        ]
-        return merge(*parts)[0] if past else parts[0][0]
+        return attend(query, key, value, mask_to_bias(mask, query.dtype), scale=call.scale, is_causal=True)[0]
 
-    def _beats_sdpa(self, call: Call) -> bool:
+
+def _is_for_kernels(call: Call) -> bool:
+    """Whether kattn's own kernel beats SDPA. A graph gets SDPA, which every compiler and exporter knows."""
+    if call.extras.attn_mask is not None or call.extras.dropout_p or not can_branch(call.query):
         return False
-
-
-class FastestExact(Exact):
-    """For a method's exact stretches. `Exact` itself stays on SDPA, the reference that everything is measured by."""
-
-    def _beats_sdpa(self, call: Call) -> bool:
-        return onednn.wins(call.query, call.key) and not needs_grad(call.query, call.key, call.value)
+    tensors, chosen = (call.query, call.key, call.value), backends.current()
+    if chosen == "auto" and (call.query.dtype != torch.float32 or needs_grad(*tensors)):
+        return False
+    return chosen in ("auto", "numba") and numba.supports("attend", *tensors, asked=chosen == "numba")
 
 
 def _count(call: Call) -> tuple[int, int]:

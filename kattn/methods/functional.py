@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kattn import backends
@@ -14,9 +16,10 @@ from kattn.methods.documents import by_document
 from kattn.methods.exact import Exact
 from kattn.methods.spelling import MethodLike, parse_method
 from kattn.methods.state import CausalState
+from kattn.methods.transforms import as_one_step
 from kattn.ops.masks import checked_mask, scrub, true_mask, zero_padding
 from kattn.ops.ranks import Group
-from kattn.runtime import can_branch
+from kattn.runtime import can_branch, is_transformed
 
 
 def attention(
@@ -31,7 +34,7 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     backend: str = "auto",
-    independent_queries: bool = False,
+    independent_queries: bool | None = None,
     projections: Tensor | None = None,
     state: CausalState | None = None,
     attn_mask: Tensor | None = None,
@@ -52,13 +55,13 @@ def attention(
         segment_ids: [B, Lk] integers. Tokens of a row attend only to those with the same id.
         is_causal: The queries are the last Lq positions and see no later key.
         scale: Multiplies the logits; 1 / √D by default.
-        backend: "torch" for PyTorch's kernels, "triton" for kattn's own, or "auto", at present the same as "torch".
+        backend: As `kattn.backend`, for this call alone.
         independent_queries: No query may affect another's output, as in a decoder's cross-attention. Methods that
-            pool queries then run exact attention.
+            pool queries then run exact attention. By default it holds when Lq != Lk and the call is not causal.
         projections: In place of what the method draws from its seed, in the shape of its `draw`.
-        state: Earlier tokens of a causal Performer; this call's keys are added to it.
+        state: The earlier tokens of causal attention; this call's keys are added to it.
         attn_mask: A dense mask or bias, as in SDPA. Exact only.
-        dropout_p: Dropout on the attention weights. Exact only.
+        dropout_p: Dropout on the attention weights. An approximation drops the same keys for all of a head's queries.
         usage: Receives counts of how Refined did its work.
         group: A process group whose ranks each hold a stretch of the same sequences, in order.
 
@@ -66,6 +69,13 @@ def attention(
         [B, H, Lq, Dv] in the query's dtype, or in autocast's.
     """
     method = parse_method(method)
+    if is_transformed() and not (method.is_exact and (dropout_p or attn_mask is not None)):
+        if state is not None or group is not None or dropout_p:
+            raise ValueError("under torch.func, an approximation takes no state, group or dropout_p")
+        fixed = {"is_causal": is_causal, "scale": scale, "backend": backend, "independent_queries": independent_queries}
+        named = {"key_mask": key_mask, "query_mask": query_mask, "segment_ids": segment_ids, "projections": projections}
+        run = functools.partial(attention, method=method, attn_mask=attn_mask, usage=usage, **fixed)  # type: ignore[arg-type]
+        return as_one_step(lambda *x: run(*x[:3], **dict(zip(named, x[3:]))), query, key, value, *named.values())
     device = query.device.type
     autocast = torch.is_autocast_enabled(device)
     if autocast and query.dtype != torch.float64:
@@ -86,11 +96,13 @@ def attention(
         Padding(_drop_if_full(key_mask), _drop_if_full(query_mask), _drop_if_full(pooled_mask)),
         Extras(projections, state, attn_mask, dropout_p, usage, group),
     )
+    if independent_queries is None:
+        independent_queries = not is_causal and query.shape[2] != key.shape[2]
     _check_options(method, call, segment_ids, independent_queries)
     if method.exact_reason(independent_queries=independent_queries):
         method = Exact()
     if group is not None and query.shape[2] == 0:  # the other ranks are waiting for this one
-        query, key, value = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (query, key, value))
+        query, key, value = (F.pad(x, (0, 0, 0, 1)) for x in (query, key, value))
         hidden = ~true_mask(None, key)
         options: Any = {"is_causal": is_causal, "scale": scale, "projections": projections, "group": group}
         return attention(query, key, value, method, key_mask=hidden, query_mask=hidden, **options)[:, :, :0]
@@ -115,7 +127,21 @@ def _run(method: Method, call: Call) -> Tensor:
         key=scrub(call.key, call.padding.keys),
         value=scrub(call.value, call.padding.keys),
     )
-    return zero_padding(method.compute(scrubbed).to(call.query.dtype), call.padding.queries)
+    if call.extras.dropout_p and not (method.is_exact and is_whole):
+        kept = F.dropout(torch.ones_like(call.value[..., :1]), call.extras.dropout_p)
+        scrubbed = dataclasses.replace(scrubbed, value=scrubbed.value * kept).with_extras(dropout_p=0.0)
+    out = _shielded(method, scrubbed) if method.pools_queries else method.compute(scrubbed)
+    return zero_padding(out.to(call.query.dtype), call.padding.queries)
+
+
+def _shielded(method: Method, call: Call) -> Tensor:
+    """A query that is not finite spoils its own output, as in SDPA, and no other."""
+    query = call.query.detach()
+    if can_branch(query) and query.sum().isfinite():
+        return method.compute(call)
+    is_bad = (query * 0).sum(3, keepdim=True).isnan()
+    out = method.compute(dataclasses.replace(call, query=torch.where(is_bad, 0, call.query)))
+    return torch.where(is_bad, math.nan, out)
 
 
 def _drop_if_full(mask: Tensor | None) -> Tensor | None:
@@ -148,11 +174,13 @@ def _check_options(method: Method, call: Call, segment_ids: Tensor | None, indep
         raise ValueError(refusal)
     if not 0 < call.scale < math.inf:
         raise ValueError(f"scale must be positive and finite, not {call.scale}")
+    if not 0 <= call.extras.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, not {call.extras.dropout_p}")
     if call.is_causal and queries > keys:
         raise ValueError(f"under is_causal the queries are the last positions, but {queries} exceed the {keys} keys")
-    if (call.extras.attn_mask is not None or call.extras.dropout_p) and not method.is_exact:
+    if call.extras.attn_mask is not None and not method.is_exact:
         raise ValueError(
-            f"{type(method).__name__} never forms the attention weights, so it takes no attn_mask or dropout_p; "
+            f"{type(method).__name__} never forms the attention weights, so it takes no attn_mask; "
             "use key_mask, segment_ids and is_causal, or Exact"
         )
     if call.extras.projections is not None and not method.takes_projections:
@@ -162,8 +190,19 @@ def _check_options(method: Method, call: Call, segment_ids: Tensor | None, indep
             raise ValueError(f"{method} cannot run on a split sequence; Performer() and Nystrom() can")
         if queries != keys or independent_queries or call.extras.state is not None or segment_ids is not None:
             raise ValueError("a split sequence needs self-attention, with no state and no segment_ids")
-    if call.extras.state is not None and not (method.keeps_state and call.is_causal and segment_ids is None):
-        raise ValueError("a state needs Performer, is_causal=True and no segment_ids")
+    if (state := call.extras.state) is not None:
+        if (
+            not (method.keeps_state or method.keeps_keys)
+            or not call.is_causal
+            or segment_ids is not None
+            or call.extras.attn_mask is not None
+        ):
+            raise ValueError(
+                "a state needs Exact, Performer or Refined, is_causal=True, and no segment_ids or attn_mask"
+            )
+        if state.method not in (None, method):
+            raise ValueError(f"state was started with {state.method}, and cannot go on with {method}")
+        state.method = method
     if segment_ids is not None:
         if segment_ids.shape != (call.key.shape[0], keys) or segment_ids.is_floating_point():
             raise ValueError(f"segment_ids must be integers of shape {[call.key.shape[0], keys]}")

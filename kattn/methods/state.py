@@ -1,7 +1,9 @@
-"""What a causal Performer remembers."""
+"""What a causal method remembers from call to call."""
 
+import copy
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +14,9 @@ from kattn.ops.attend import Partial, merge
 
 @dataclass
 class CausalState:
-    """Everything a causal Performer has seen, in bounded size. `kattn.attention` updates it in place.
+    """Everything that causal attention has seen. `kattn.attention` updates it in place; `copy.copy` takes a snapshot.
 
-    Its tensors are replaced and never written to, so `copy.copy` takes a snapshot.
+    A `Performer`'s has a bounded size. `Exact` and `Refined` keep every key: at first in `keys`, and then in `rows`.
     """
 
     summary: Partial | None = None  # of the keys that have left the window
@@ -25,10 +27,22 @@ class CausalState:
     tokens: Tensor | None = None  # [B, 1]: how many real ones it has seen
     length: int = 0  # how many positions, padding included
     tail: Tensor | None = None  # the latest values, for a layer's convolution
+    rows: list[Any] = field(default_factory=list)  # a `Row` for each row of the batch
+    method: Any = None  # that started it
+    shape: tuple[int, ...] = ()  # of what `rows` hold: query heads, key heads, and both widths
+
+    def __copy__(self) -> "CausalState":
+        return dataclasses.replace(self, rows=[copy.copy(row) for row in self.rows])
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (*(self.summary or ()), *self._tensors().values()))
+        return sum(x.nbytes for x in (*(self.summary or ()), *self._tensors().values(), *self.rows))
+
+    def count(self, key: Tensor, mask: Tensor | None) -> None:
+        """Note that these keys have been seen."""
+        seen = key.shape[2] if mask is None else mask.sum(1, keepdim=True)
+        self.tokens = seen + (key.new_zeros(len(key), 1, dtype=torch.long) if self.tokens is None else self.tokens)
+        self.length += key.shape[2]
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows of the batch, in this order, as beam search asks."""
@@ -37,6 +51,25 @@ class CausalState:
             self.summary = means, weights
         for name, x in self._tensors().items():
             setattr(self, name, x[rows.to(x.device)])
+        if self.rows:
+            order = rows.tolist()
+            self.rows = [copy.copy(self.rows[b]) if b in order[:n] else self.rows[b] for n, b in enumerate(order)]
+
+    def crop(self, length: int) -> None:
+        """Forget all but the first `length` positions."""
+        if self.tail is not None or (self.method is not None and not self.method.keeps_keys):
+            raise ValueError(
+                f"the state of {self.method}, or of a convolution, cannot be rewound, as assisted decoding and "
+                "cache.crop need; generate without an assistant, or convert with Refined"
+            )
+        if self.tokens is None or length >= self.length:
+            return
+        self.length, self.mask = length, None if self.mask is None else self.mask[:, :length]
+        self.tokens = torch.full_like(self.tokens, length) if self.mask is None else self.mask.sum(1, keepdim=True)
+        if self.keys is not None and self.values is not None:
+            self.keys, self.values = self.keys[:, :, :length], self.values[:, :, :length]
+        for row, count in zip(self.rows, self.tokens[:, 0].tolist()):
+            row.crop(count)
 
     def absorb(self, more: Partial) -> None:
         """Merge into the summary. A plain merge would round away one token in a million, and so forget the old."""
@@ -54,5 +87,5 @@ class CausalState:
         self.rounding = (rise - (self.summary[1] - base)).detach().nan_to_num(0)
 
     def _tensors(self) -> dict[str, Tensor]:
-        found = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        found = vars(self)
         return {name: x for name, x in found.items() if isinstance(x, Tensor)}

@@ -1,4 +1,4 @@
-"""A causal Performer's state, in the place of a layer of transformers' cache."""
+"""A `CausalState`, in the place of a layer of transformers' cache."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +14,6 @@ class StateLayer(CacheLayerMixin):
     """It only counts tokens. Attention folds them into `state`, since `update` is not told which are padding."""
 
     is_sliding = False
-    is_croppable = False
     supports_early_init = False
 
     def __init__(self, state: CausalState, length: int) -> None:
@@ -22,13 +21,17 @@ class StateLayer(CacheLayerMixin):
         self.state, self.length, self.is_initialized = state, length, True
         self.expected = False  # set before each update by the layer that will fold it in
 
+    @property
+    def is_croppable(self) -> bool:
+        return self.state.tail is None and (self.state.method is None or self.state.method.keeps_keys)
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         pass
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         expected, self.expected = self.expected, False
         if not expected or self.length != self.state.length:
-            raise ValueError("this cache holds a Performer's state, which only the model that made it can continue")
+            raise ValueError("this cache holds kattn's state, which only the model that made it can continue")
         self.length += key_states.shape[2]
         return key_states, value_states
 
@@ -43,10 +46,8 @@ class StateLayer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove != 0:
-            raise ValueError(
-                "a Performer's state cannot be rewound, as assisted decoding and cache.crop need; "
-                "generate without an assistant, or convert with Refined"
-            )
+            self.state.crop(cropped_length(self.length, tokens_to_remove))
+            self.length = self.state.length
 
     def reset(self) -> None:
         self.state, self.length = CausalState(), 0
@@ -66,6 +67,11 @@ class StateLayer(CacheLayerMixin):
 
     def prefetch(self) -> None:
         """It was never offloaded."""
+
+
+def cropped_length(length: int, argument: int) -> int:
+    """`crop` takes how many tokens to remove as a negative number, and in older versions, how many to keep."""
+    return max(length + argument, 0) if argument <= 0 else min(length, argument)
 
 
 def find_cache(arguments: Iterable[Any]) -> Any:

@@ -197,7 +197,7 @@ class KattnForTokenClassification(KattnModel):
 
 
 class KattnForCausalLM(KattnModel, GenerationMixin):
-    """With a Performer in every layer it generates from a fixed-size state. Otherwise each token takes a full pass."""
+    """It generates from a `CausalState` for each layer, which under Performer has a fixed size."""
 
     is_causal = True
 
@@ -229,7 +229,7 @@ class KattnForCausalLM(KattnModel, GenerationMixin):
     ) -> dict[str, Any]:
         cache = find_cache(options.values())
         methods = [layer.mechanism.method for layer in self.modules() if isinstance(layer, Attention)]
-        if cache is None or not all(method.keeps_state for method in methods):
+        if cache is None or not all(method.keeps_state or method.keeps_keys for method in methods):
             return {"input_ids": input_ids, "attention_mask": attention_mask}
         if held_state(cache, 0) is None:
             cache.layers = [StateLayer(CausalState(), 0) for _ in methods]

@@ -25,7 +25,7 @@ class Attention(nn.Module):
         num_heads: Query heads.
         method: A method, or its spelling.
         num_kv_heads: Key and value heads, if fewer.
-        dropout: On the attention weights, so with Exact only; the approximations never form them.
+        dropout: On the attention weights; see `dropout_p` of `kattn.attention`.
         bias: Whether the projections have biases.
         kdim, vdim: Widths of the key and value inputs, if not `embed_dim`.
         batch_first: Inputs are [B, L, E], or else [L, B, E]. Unlike PyTorch's, true by default.
@@ -177,7 +177,7 @@ class Attention(nn.Module):
                 q = rotate(q, positions[:, k.shape[2] - q.shape[2] :], self.rope_base)
             else:
                 q = rotate(q, token_positions(q.shape[2], None, None, q.device), self.rope_base)
-        if self.training and self.mechanism.method.is_exact:
+        if self.training and self.dropout:
             options["dropout_p"] = self.dropout
         if self.training and isinstance(self.mechanism, Redrawn):
             self.mechanism.follow(self.out_proj)

@@ -25,8 +25,16 @@ def attend(
     """softmax(scale · query keyᵀ + bias) value, in linear memory, differentiable through both results.
 
     `bias` is per key, broadcasts to [B, Hkv, Lk] and stays in fp32 or wider. The output has the query's dtype.
-    A row that sees no key gives zeros and a log-sum-exp of minus infinity. `is_causal` needs Lq == Lk.
+    A row that sees no key gives zeros and a log-sum-exp of minus infinity. Under `is_causal` the queries are the last
+    positions.
     """
+    if is_causal and (past := key.shape[2] - query.shape[2]):
+        bias = None if bias is None else bias.expand(-1, -1, key.shape[2])
+        own, before = (
+            (key[:, :, part], value[:, :, part], None if bias is None else bias[:, :, part])
+            for part in (slice(past, None), slice(past))
+        )
+        return merge(attend(query, *own, scale=scale, is_causal=True), attend(query, *before, scale=scale))
     run = _Attend.apply if needs_grad(query, key, value, key if bias is None else bias) else _attend_forward
     return run(query, key, value, bias, scale, is_causal, backends.current())
 

@@ -11,13 +11,23 @@ from kattn.runtime import fake_attention, opaque
 
 
 def banded(
-    query: Tensor, key: Tensor, value: Tensor, start: Tensor, stop: Tensor, *, width: int, first: int, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    start: Tensor,
+    stop: Tensor,
+    *,
+    width: int,
+    first: int,
+    scale: float,
+    bias: Tensor | None = None,
 ) -> Partial:
     """Query i sees the keys below stop[b, i] that are among the `first`, or at start[b, i] or later.
 
-    `start` [B, Lq] is at least `first`, at most `width` below `stop`, and rises by 0 or 1 from query to query.
+    `start` [B, Lq] is at least `first`. Neither limit falls, and n queries after any start, `stop` is at most
+    `width` + n above it. `bias` [B, 1, Lk] is a constant.
     """
-    return _Banded.apply(query, key, value, start, stop, width, first, scale, backends.current())
+    return _Banded.apply(query, key, value, bias, start, stop, width, first, scale, backends.current())
 
 
 @opaque(fake_attention)
@@ -25,6 +35,7 @@ def _banded_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor | None,
     start: Tensor,
     stop: Tensor,
     width: int,
@@ -33,7 +44,7 @@ def _banded_forward(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     kernels = backends.find("banded", backend, query, key, value)
-    return kernels.forward(query, key, value, start, stop, width, first, scale)
+    return kernels.forward(query, key, value, bias, start, stop, width, first, scale)
 
 
 @opaque(lambda query, key, value, *_: [x.new_empty(x.shape) for x in (query, key, value)])
@@ -41,6 +52,7 @@ def _banded_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor | None,
     start: Tensor,
     stop: Tensor,
     out: Tensor,
@@ -53,7 +65,7 @@ def _banded_backward(
     backend: str,
 ) -> list[Tensor]:
     kernels = backends.find("banded", backend, query, key, value, is_backward=True)
-    return kernels.backward(query, key, value, start, stop, out, lse, grad_out, grad_lse, width, first, scale)
+    return kernels.backward(query, key, value, bias, start, stop, out, lse, grad_out, grad_lse, width, first, scale)
 
 
 class _Banded(torch.autograd.Function):
@@ -63,6 +75,7 @@ class _Banded(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        bias: Tensor | None,
         start: Tensor,
         stop: Tensor,
         width: int,
@@ -70,8 +83,8 @@ class _Banded(torch.autograd.Function):
         scale: float,
         backend: str,
     ) -> Partial:
-        out, lse = _banded_forward(query, key, value, start, stop, width, first, scale, backend)
-        ctx.save_for_backward(query, key, value, start, stop, out, lse)
+        out, lse = _banded_forward(query, key, value, bias, start, stop, width, first, scale, backend)
+        ctx.save_for_backward(query, key, value, bias, start, stop, out, lse)
         ctx.options = (width, first, scale, backend)
         return out, lse
 
@@ -79,4 +92,4 @@ class _Banded(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         grads = _banded_backward(*ctx.saved_tensors, *(grad_out, grad_lse, *ctx.options))
-        return *grads, None, None, None, None, None, None
+        return *grads, None, None, None, None, None, None, None

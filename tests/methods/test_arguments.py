@@ -56,7 +56,7 @@ def test_bad_spellings(spelling, message):
         ({"backend": "jax"}, "backend"),
         ({"projections": torch.zeros(3, 16)}, "projections must have shape"),
         ({"state": kattn.CausalState()}, "is_causal"),
-        ({"dropout_p": 0.1}, "Exact"),
+        ({"dropout_p": 1.1}, "from 0 to 1"),
     ],
 )
 def test_bad_arguments(options, message):

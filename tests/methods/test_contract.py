@@ -5,15 +5,19 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import kattn
 from kattn.measuring.resources import peak_bytes
+from tests import support
 from tests.methods.references import reference
-from tests.support import REFINED, assert_near, clustered, error, gaussian, with_gradients
+from tests.support import REFINED, assert_near, error, gaussian, with_gradients
 
+clustered = functools.partial(support.clustered, local=True)  # so that small chunks have clusters worth a landmark
+
+ON_CUDA = torch.cuda.is_available()
 WITH_FORMULA = [
     kattn.Exact(),
     kattn.Performer(features=32),
@@ -53,8 +57,18 @@ def is_discrete(method):
     return chooses or isinstance(method, kattn.Refined)
 
 
+def backends(method):
+    """Short inputs reach Numba only under Refined, unless it is asked for."""
+    if isinstance(method, kattn.Refined):
+        return ["numba", "torch"]
+    return ["auto", *["numba"] * (method in WITH_FORMULA[:4]), *["triton"] * (ON_CUDA and method in WITH_FORMULA[1:4])]
+
+
 def over(cases):
-    return pytest.mark.parametrize(("method", "causal"), cases, ids=[f"{m}{'-causal' * c}" for m, c in cases])
+    cases = [(method, causal, backend) for method, causal in cases for backend in backends(method)]
+    ids = [f"{method}{'-causal' * causal}-{backend}" for method, causal, backend in cases]
+    mark = pytest.mark.parametrize(("method", "causal", "backend"), cases, ids=ids, indirect=["backend"])
+    return lambda test: pytest.mark.usefixtures("backend")(mark(test))
 
 
 every_case = over(CASES)
@@ -63,7 +77,9 @@ bidirectional_cases = over([case for case in CASES if not case[1]])
 
 
 def bind(method, causal, **options):
-    return functools.partial(kattn.attention, method=method, is_causal=causal, **options)
+    return functools.partial(
+        kattn.attention, method=method, is_causal=causal, **{"independent_queries": False} | options
+    )
 
 
 def padding(kind, device, real=200, extra=64):
@@ -111,6 +127,8 @@ def test_padding_changes_nothing_and_is_never_read(method, causal, kind, fill, m
     )
     plain = with_gradients(bind(method, causal), tensors)
     assert_near(padded[0], plain[0])
+    inferred = bind(method, causal, **masks)(*(spread(x, mask, fill) for x in tensors))  # with no gradient
+    assert_near(inferred[:, :, mask], bind(method, causal)(*tensors))
     for ours, theirs in zip(padded[1:], plain[1:]):
         assert_near(ours, spread(theirs, mask, 0), 1e-4)
 
@@ -133,6 +151,7 @@ def test_queries_outside_the_key_mask_still_get_an_output(method, causal, device
 
 
 @every_case
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(lengths=st.lists(st.integers(1, 150), min_size=2, max_size=4))
 def test_rows_of_any_lengths_equal_each_row_alone(method, causal, lengths):
     torch.manual_seed(0)
@@ -201,9 +220,50 @@ def test_independent_queries_do_not_affect_each_other(method, causal, device):
     assert_near(run(query[:, :, :100], key, value), run(query, key, value)[:, :, :100], 2e-6)
 
 
+@bidirectional_cases
+def test_cross_attention_is_safe_by_default(method, causal, device):
+    query, key, value = clustered(queries=150, device=device)
+    first = kattn.attention(query[:, :, :100], key, value, method)
+    assert_near(first, kattn.attention(query, key, value, method)[:, :, :100], 2e-6)
+
+
+@every_case
+@pytest.mark.parametrize("fill", [float("nan"), float("inf")])
+def test_a_bad_query_spoils_only_its_own_output(method, causal, fill, device):
+    query, key, value = clustered(device=device)
+    query[0, 1, 50, 3] = fill
+    is_spoilt = ~bind(method, causal)(query, key, value).isfinite().all(3)
+    assert is_spoilt.nonzero().tolist() in ([[0, 1, 50]], [] if fill > 0 else None)
+
+
+@every_case
+def test_grad_and_vmap_of_torch_func(method, causal, device):
+    tensors, mask = (
+        clustered(device=device),
+        torch.arange(200, device=device) < torch.tensor([[200], [170]], device=device),
+    )
+
+    def loss(query, key, value, mask):
+        return bind(method, causal, key_mask=mask[None])(query[None], key[None], value[None]).square().sum()
+
+    found = torch.func.vmap(torch.func.grad(loss, (0, 1, 2)))(*tensors, mask)
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    for ours, theirs in zip(found, torch.autograd.grad(sum(map(loss, *leaves, mask)), leaves)):
+        assert_near(ours, theirs, 1e-4)
+
+
+@every_case
+def test_dropout_is_applied_and_unbiased(method, causal, device):
+    query, key, value = clustered(batch=4, device=device)
+    out = bind(method, causal, dropout_p=0.5)(query, key, torch.ones_like(value))
+    assert out.std() > 0.03
+    assert abs(out.mean() - 1) < 0.15
+
+
 @every_case
 @pytest.mark.parametrize("length", [1, 10, 65, 130])
-def test_any_length_and_no_mask_equals_a_full_one(method, causal, length, device):
+def test_any_length_and_no_mask_equals_a_full_one(method, causal, length, device, monkeypatch):
+    monkeypatch.setattr("kattn.methods.functional._drop_if_full", lambda mask: mask)  # as on a GPU, or in a graph
     tensors = clustered(length, device=device)
     assert_near(
         bind(method, causal, key_mask=torch.ones(2, length, dtype=torch.long))(*tensors), bind(method, causal)(*tensors)
@@ -218,6 +278,7 @@ def test_half_precision_stays_near_fp32(method, causal, dtype, autocast, padded,
     rounded = gaussian(device=device, dtype=dtype)
     run = bind(method, causal, key_mask=padding("middle", device, 150, 50).expand(2, -1) if padded else None)
     expected = with_gradients(run, [x.float() for x in rounded])
+    assert_near(run(*rounded), run(*(x.float() for x in rounded)), 4e-3 if dtype == torch.float16 else 3e-2)
     with torch.autocast(device, dtype, enabled=autocast):
         results = with_gradients(run, [x.float() if autocast else x for x in rounded])
     assert results[0].dtype == dtype
@@ -334,7 +395,11 @@ def test_grouped_heads_other_widths_and_strides(method, causal, device):
     tensors = clustered(heads=4, kv_heads=2, value_dim=8, device=device)
     expected = bind(method, causal)(*tensors)
     if method in (*WITH_FORMULA, REFINED):
-        assert_near(expected, reference(*tensors, method, causal), 0.1 if isinstance(method, kattn.Refined) else 5e-5)
+        assert_near(
+            expected,
+            reference(*tensors, kattn.Exact() if method == REFINED else method, causal),
+            0.1 if isinstance(method, kattn.Refined) else 5e-5,
+        )
     for a, b in [(1, 2), (2, 3), (0, 3)]:
         assert_near(bind(method, causal)(*(x.transpose(a, b).contiguous().transpose(a, b) for x in tensors)), expected)
 
@@ -384,7 +449,7 @@ def converges(method):
 
 @over([case for case in CASES if converges(case[0])])
 def test_error_falls_as_the_method_grows(method, causal, device):
-    query, key, value = clustered(512, topics=40, noise=0.3, device=device)
+    query, key, value = clustered(512, topics=40, noise=0.3, local=isinstance(method, kattn.Refined), device=device)
     if isinstance(method, kattn.Nystrom):  # its landmarks need neighbours to be alike
         query, key, value = (x.cumsum(2) / 16 for x in gaussian(512, device=device))
     option, sizes = {

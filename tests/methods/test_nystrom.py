@@ -7,8 +7,10 @@ from tests.support import assert_near, clustered, error, gaussian
 
 
 def test_exact_with_no_more_keys_than_landmarks(device):
-    tensors = gaussian(256, device=device)
-    assert_near(kattn.attention(*tensors, kattn.Nystrom(landmarks=256)), kattn.attention(*tensors, kattn.Exact()))
+    """The padding makes the call too long for the shortcut to `Exact`, so the landmarks themselves are tested."""
+    tensors, mask = gaussian(256, device=device), torch.arange(256).expand(2, -1) < 64
+    out, exact = (kattn.attention(*tensors, method, key_mask=mask) for method in ("nystrom:landmarks=64", "exact"))
+    assert_near(out, exact)
 
 
 def test_causal_use_names_the_alternatives():

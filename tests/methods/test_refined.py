@@ -1,13 +1,16 @@
 """What Refined promises beyond the contract, mostly at its default setting and so at real lengths."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 
 import kattn
-from tests.support import REFINED, assert_near, clustered, error, gaussian
+from tests.methods.references import reference
+from tests.support import REFINED, assert_near, clustered, error, gaussian, with_gradients
 
+every_backend = pytest.mark.parametrize("backend", ["numba", "torch"], indirect=True)
 both_directions = pytest.mark.parametrize("causal", [False, True])
 
 
@@ -23,8 +26,7 @@ def long_clustered(length=7000):
 
 @both_directions
 @pytest.mark.parametrize("tolerance", [0.01, 0.04])
-def test_the_error_stays_within_the_tolerance(tolerance, causal, monkeypatch):
-    monkeypatch.setattr("kattn.backends.torch.onednn.FASTER", False)
+def test_the_error_stays_within_the_tolerance(tolerance, causal):
     found, usage = run(long_clustered(), kattn.Refined(tolerance), causal)
     assert 1e-5 < found < 1.25 * tolerance
     assert usage.queries == 2 * 7000
@@ -33,16 +35,98 @@ def test_the_error_stays_within_the_tolerance(tolerance, causal, monkeypatch):
 
 @both_directions
 def test_short_rows_run_exactly(causal):
-    found, usage = run(long_clustered(2000), kattn.Refined(), causal)
+    found, usage = run(long_clustered(1024), kattn.Refined(), causal)
     assert found == 0
     assert usage.exact_share == usage.key_share == 1
 
 
 @both_directions
-def test_noise_runs_exactly(causal):
-    found, usage = run(gaussian(5000, batch=1, heads=1, dim=64), kattn.Refined(), causal)
-    assert found < 1e-5
+@pytest.mark.parametrize(("options", "rounding"), [({"tolerance": 0.004}, 1e-5), ({}, 1e-3)], ids=["fp32", "int16"])
+def test_noise_runs_exactly(causal, options, rounding):
+    found, usage = run(gaussian(5000, batch=1, heads=1, dim=64), kattn.Refined(**options), causal)
+    assert found < rounding
     assert usage.exact_share == 1
+
+
+@both_directions
+@every_backend
+@pytest.mark.parametrize(
+    ("method", "length", "topics"),
+    [
+        (kattn.Refined(), 4500, 12),
+        (kattn.Refined(0.03, fallback=False, chunk=256), 1000, 4),
+        (kattn.Refined(budget=70, chunk=128), 700, 6),
+    ],
+    ids=str,
+)
+def test_equals_the_reference(method, length, topics, causal, backend, device):
+    if device != "cpu" and method == kattn.Refined():
+        pytest.skip("the default is exact there")
+    tensors = clustered(length, batch=1, heads=1, dim=32, topics=topics, noise=0.2)
+    expected = reference(*tensors, method, causal, exact=3072 if backend == "torch" and length > 3072 else 0)
+    approximation = error(expected, reference(*tensors, kattn.Exact(), causal))
+    out = kattn.attention(*(x.to(device) for x in tensors), method, is_causal=causal).cpu()
+    assert 1e-3 < approximation < (math.inf if method.budget else method.tolerance)
+    assert_near(out, expected, 2e-5 if backend == "torch" else 5e-4)
+
+
+@both_directions
+def test_gradients_equal_the_references(causal):
+    tensors, method = clustered(500, batch=1, heads=1, noise=0.3), kattn.Refined(budget=70, chunk=128)
+    ours = with_gradients(lambda *x: kattn.attention(*x, method, is_causal=causal), tensors)
+    for found, expected in zip(ours, with_gradients(lambda *x: reference(*x, method, causal), tensors)):
+        assert_near(found, expected, 1e-4)
+
+
+@both_directions
+@every_backend
+def test_the_contract_holds_at_the_default_setting(causal, backend):
+    tensors, usage = long_clustered(4500), kattn.Usage()
+    expected = kattn.attention(*tensors, "refined", is_causal=causal, usage=usage)
+    assert usage.exact_share < 0.8
+    real = torch.randperm(4800) < 4500
+    padded = [torch.full((2, x.shape[1], 4800, 32), math.nan) for x in tensors]
+    for x, row in zip(padded, tensors):
+        x[:1, :, real] = row
+    mask = torch.stack([real, torch.ones_like(real)])  # the second row is real, and all NaN
+    assert_near(kattn.attention(*padded, "refined", is_causal=causal, key_mask=mask)[:1, :, real], expected)
+    packed, ids = [torch.cat([x[:, :, :900], x], 2) for x in tensors], (torch.arange(5400) < 900).long()[None]
+    assert_near(kattn.attention(*packed, "refined", is_causal=causal, segment_ids=ids)[:, :, 900:], expected)
+    ones = kattn.attention(*tensors[:2], torch.ones_like(tensors[2]), "refined", is_causal=causal)
+    assert_near(ones, torch.ones_like(ones), 2e-6)
+    for dtype in (torch.bfloat16, torch.float16):
+        assert_near(kattn.attention(*(x.to(dtype) for x in tensors), "refined", is_causal=causal), expected, 0.045)
+
+
+@both_directions
+def test_logits_too_large_for_16_bits_are_not_rounded(causal):
+    query, key, value = long_clustered(3000)
+    query[..., 0], key[..., 1] = 3000, 3000 * torch.randn(3000)  # large norms that no logit shows
+    query[..., 1] = key[..., 0] = 0
+    assert run((query, key, value), kattn.Refined(), causal)[0] < 0.045
+
+
+@both_directions
+@pytest.mark.parametrize("size", [0.5, 1, 2, 4, 8, 16, 64])
+@pytest.mark.parametrize("is_rotated", [False, True])
+def test_no_needle_is_lost(size, is_rotated, causal):
+    """Ten queries each look up one key, through a direction that no other query uses."""
+    query, key, value = clustered(6000, batch=1, heads=1, dim=64, topics=40, noise=0.3)
+    query[..., 32:] = key[..., 32:] = 0
+    askers, needles, channels = 4500 + torch.randperm(1500)[:10], torch.randperm(3000)[:10], torch.arange(32, 42)
+    query[0, 0, askers, channels], key[0, 0, needles, channels], value[0, 0, needles] = (
+        size,
+        128 / size,
+        torch.randn(10, 64),
+    )
+    turn = torch.linalg.qr(torch.randn(64, 64))[0] if is_rotated else torch.eye(64)
+    tensors, usage = (query @ turn, key @ turn, value), kattn.Usage()
+    out, exact = (
+        kattn.attention(*tensors, method, is_causal=causal, usage=counts)[0, 0, askers]
+        for method, counts in (("refined", usage), ("exact", None))
+    )
+    assert usage.exact_share < 0.8
+    assert ((out - exact).norm(dim=1) < 0.05 * exact.norm(dim=1)).all()
 
 
 @both_directions
@@ -73,21 +157,22 @@ def test_one_key_that_one_query_wants_is_found(causal):
 def test_the_length_moves_no_decision_at_the_default_setting():
     tensors = long_clustered()
     full = kattn.attention(*tensors, kattn.Refined(), is_causal=True)
-    for cut in (3072, 3100, 4097, 5500, 6200):
+    for cut in (1024, 1025, 1153, 3100, 4097, 5500, 6200):
         short = kattn.attention(*(x[:, :, :cut] for x in tensors), kattn.Refined(), is_causal=True)
         assert (short - full[:, :, :cut]).abs().max() < 2e-5
 
 
-def test_queries_after_a_cache_are_exact():
+def test_queries_after_keys_with_no_state_are_exact():
     query, key, value = clustered(300)
     assert run((query[:, :, -100:], key, value), REFINED, True)[0] == 0
 
 
 @pytest.mark.parametrize("budget", [0, 50, 200])
-def test_the_budget_is_hard(budget, device):
+@every_backend
+def test_the_budget_is_hard(budget, backend, device):
     tensors = gaussian(1024, batch=1, heads=1, device=device)  # noise, so that every query wants every cluster
     _, usage = run(tensors, kattn.Refined(tolerance=1e-4, budget=budget), False)
-    landmarks = 64
+    landmarks = 32
     assert budget / 2 <= usage.keys / usage.queries - landmarks <= budget
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kattn.backends.torch import fused, onednn, tiled
+from kattn.backends.torch import fused, tiled
 from kattn.runtime import widen
 
 
@@ -14,7 +14,6 @@ def forward(
     # A GPU's fused kernel shares out queries, not keys, so a few rows would leave most of the card idle.
     few_rows = q.is_cuda and q.shape[:3].numel() < 2**14 and k.shape[2] > 4 * q.shape[2]
     kernel = fused.forward if fused.supports(q, v) and not few_rows else tiled.forward
-    kernel = onednn.forward if onednn.wins(q, k) else kernel
     out, lse = kernel(q, k, v, bias, scale, is_causal)
     return out.to(query.dtype), lse
 

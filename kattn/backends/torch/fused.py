@@ -66,9 +66,3 @@ def _cuda(
 def _aligned(x: Tensor) -> Tensor:
     aligned = x.stride(-1) == 1 and all(n % 4 == 0 for n in (*x.stride()[:-1], x.storage_offset()))
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` through oneDNN, without gradients."""
-    bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")

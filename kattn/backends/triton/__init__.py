@@ -20,7 +20,3 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, **facts:
     if primitive == "attend":
         return not facts["is_causal"]
     return primitive == "scan" and facts["has_fixed_projections"]
-
-
-def chosen(backend: str, query: Tensor, value: Tensor) -> bool:
-    return backend == "triton" and supports("attend", query, value, value, is_causal=False)

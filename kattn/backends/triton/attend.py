@@ -1,7 +1,5 @@
 """`attend` without a causal mask. The long side is split across programs, so a few rows still fill the card."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -56,7 +54,6 @@ def _forward(
     key: tl.tuple,
     value: tl.tuple,
     bias: tl.tuple,
-    needed: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     scale: tl.tensor,
@@ -71,7 +68,6 @@ def _forward(
     VP: tl.constexpr,
     BIASED: tl.constexpr,
     DTYPE: tl.constexpr,
-    SPARSE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -80,8 +76,6 @@ def _forward(
     level, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, VP], tl.float32)
     first = tl.program_id(1) * part
-    if SPARSE:
-        part *= tl.max(tl.load(needed + (b * heads + h) * queries + rows, mask=rows < queries, other=0).to(tl.int32))
     for start in range(first, tl.minimum(first + part, keys), COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         valid = columns < keys
@@ -122,7 +116,6 @@ def _query_gradients(
     VP: tl.constexpr,
     BIASED: tl.constexpr,
     DTYPE: tl.constexpr,
-    SPARSE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -135,8 +128,6 @@ def _query_gradients(
     level, base = _load_lse(lse, own, real), tl.load(baseline + own, mask=real, other=0.0)
     sums = tl.zeros([ROWS, DP], tl.float32)
     first = tl.program_id(1) * part
-    if SPARSE:
-        part *= (tl.min(level) < float("inf")).to(tl.int32)
     for start in range(first, tl.minimum(first + part, keys), COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         valid = columns < keys
@@ -176,7 +167,6 @@ def _key_gradients(
     VP: tl.constexpr,
     BIASED: tl.constexpr,
     DTYPE: tl.constexpr,
-    SPARSE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -196,14 +186,13 @@ def _key_gradients(
             rows = start + tl.arange(0, ROWS)
             real, own = rows < queries, (b * heads + h) * queries + rows
             level = _load_lse(lse, own, real)
-            if not SPARSE or tl.min(level) < float("inf"):
-                q, grad = load_rows(query, b, h, rows, real, D, DP), load_rows(grad_out, b, h, rows, real, V, VP)
-                weights = tl.exp2(_dot(k, q.T, None, DTYPE) * (scale * LOG2E) + offsets[:, None] - level[None, :])
-                of_values = _dot(weights, grad, of_values, DTYPE)
-                base = tl.load(baseline + own, mask=real, other=0.0)
-                grad_logits = weights * (_dot(v, grad.T, None, DTYPE) - base[None, :])
-                of_keys = _dot(grad_logits, q, of_keys, DTYPE)
-                of_bias += tl.sum(grad_logits, 1)
+            q, grad = load_rows(query, b, h, rows, real, D, DP), load_rows(grad_out, b, h, rows, real, V, VP)
+            weights = tl.exp2(_dot(k, q.T, None, DTYPE) * (scale * LOG2E) + offsets[:, None] - level[None, :])
+            of_values = _dot(weights, grad, of_values, DTYPE)
+            base = tl.load(baseline + own, mask=real, other=0.0)
+            grad_logits = weights * (_dot(v, grad.T, None, DTYPE) - base[None, :])
+            of_keys = _dot(grad_logits, q, of_keys, DTYPE)
+            of_bias += tl.sum(grad_logits, 1)
     store_rows(grad_key, flat, valid, of_keys * scale, D)
     store_rows(grad_value, flat, valid, of_values, V)
     tl.store(grad_bias + flat, of_bias, mask=valid)
@@ -239,14 +228,14 @@ def baselines(out: Tensor, grad_out: Tensor, grad_lse: Tensor, dtype: torch.dtyp
 
 
 class _Launch:
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, sparse: bool) -> None:
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> None:
         # Features and landmarks come in fp32; the tokens set the precision of the products.
         self.dtype = key.dtype if query.dtype == torch.float32 else query.dtype
         offsets = key[..., 0] if bias is None else bias.expand(key.shape[:3])
         self.inputs = (*(strided(x.to(self.dtype)) for x in (query, key, value)), (offsets, *offsets.stride()))
         self.sizes = (query.shape[1], query.shape[1] // key.shape[1], query.shape[2], key.shape[2])
         dim, width = key.shape[3], value.shape[3]
-        self.constants = (dim, padded(dim), width, padded(width), bias is not None, DTYPES[self.dtype], sparse)
+        self.constants = (dim, padded(dim), width, padded(width), bias is not None, DTYPES[self.dtype])
         self.row_bytes = self.dtype.itemsize * padded(max(dim, width))
         self.roomy = self.row_bytes <= 128  # whether large tiles fit in registers
         self.stages = 3 if self.roomy else 2
@@ -272,10 +261,9 @@ def forward(
     value: Tensor,
     bias: Tensor | None,
     scale: float,
-    is_causal: bool = False,
-    needed: Tensor | None = None,
+    is_causal: bool,
 ) -> tuple[Tensor, Tensor]:
-    launch = _Launch(query, key, value, bias, needed is not None)
+    launch = _Launch(query, key, value, bias)
     rows, columns = (128 if query.shape[2] > 64 else 64, 64) if launch.roomy else (64, 32)
     grid, part = launch.split(query, rows, key.shape[2], columns)
     outs = _parts(query, grid[1], value.shape[3])
@@ -283,7 +271,6 @@ def forward(
     with on_device(query):
         _forward[grid](
             *launch.inputs,
-            needed,
             outs,
             lses,
             scale,
@@ -309,9 +296,8 @@ def backward(
     scale: float,
     is_causal: bool,
     wanted: list[bool],
-    sparse: bool = False,
 ) -> list[Tensor]:
-    launch = _Launch(query, key, value, bias, sparse)
+    launch = _Launch(query, key, value, bias)
     held, step = 64 if launch.row_bytes <= 256 else 32, 32
     with on_device(query):
         inputs = (*launch.inputs, strided(grad_out), lse.contiguous(), baselines(out, grad_out, grad_lse, launch.dtype))
@@ -328,21 +314,3 @@ def backward(
             *inputs, *grads, scale, *launch.sizes, part, *launch.constants, step, held, num_stages=launch.stages
         )
     return [_summed(parts, like) for parts, like in zip((grad_query, *grads), (query, key, value, lse))]
-
-
-class Some(torch.autograd.Function):
-    """`attend` with scaled queries, for those that are `needed`. A block with none of them sees no key."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, needed: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = forward(query, key, value, None, 1.0, False, needed.contiguous())
-        ctx.save_for_backward(query, key, value, out, lse)
-        return out, lse
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, lse = ctx.saved_tensors
-        return *backward(query, key, value, None, out, lse, grad_out, grad_lse, 1.0, False, [True], sparse=True)[
-            :3
-        ], None

@@ -78,6 +78,10 @@ class Nystrom(Method):
             table.copy_(torch.cat(offsets, 1)[0] * math.sqrt(call.scale))
 
     @property
+    def pools_queries(self) -> bool:
+        return True
+
+    @property
     def splits(self) -> bool:
         return self.choice == "segments"
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.methods.base import Call
+from kattn.methods.history import after_held
 from kattn.methods.performer.features import FeatureMap
 from kattn.methods.state import CausalState
 from kattn.ops import ranks
@@ -79,10 +80,8 @@ def _below(
 def causal(call: Call, features: FeatureMap | None, window: int) -> Tensor:
     state = CausalState() if call.extras.state is None else call.extras.state
     if call.extras.state is not None:
-        seen = true_mask(call.padding.keys, call.key).sum(1, keepdim=True)
-        state.tokens = seen if state.tokens is None else state.tokens + seen
-        state.length += call.key.shape[2]
-        call = _after_held(call, state)
+        state.count(call.key, call.padding.keys)
+        call = after_held(call, state)
     if call.query.shape[2] == 1 and call.extras.group is None:
         _advance(state, call, features, window)
         return _read(state, call, features)
@@ -119,17 +118,6 @@ def _behind(call: Call, features: FeatureMap | None, window: int, summary: Parti
         more = features.summarise(key, value, (slots >= SINKS) & (slots < start[:, :1]))
         summary = more if summary is None else merge(summary, more)
     return merge(near, _below(features, query, key, value, start, summary))[0]
-
-
-def _after_held(call: Call, state: CausalState) -> Call:
-    """The call with the state's keys before its own. They are the row's first and latest, so their ranks serve."""
-    if state.keys is None or state.values is None:
-        return call
-    mask = None
-    if state.mask is not None or call.padding.keys is not None:
-        mask = torch.cat([true_mask(state.mask, state.keys), true_mask(call.padding.keys, call.key)], 1)
-    key, value = torch.cat([state.keys, call.key], 2), torch.cat([state.values, call.value], 2)
-    return call.on(call.query, key, value, call.padding._replace(keys=mask))
 
 
 def _advance(state: CausalState, call: Call, features: FeatureMap | None, window: int) -> None:

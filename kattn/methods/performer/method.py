@@ -93,7 +93,7 @@ class Performer(Method):
         return self.map in ("hyperbolic", "trigonometric")
 
     @property
-    def _pools_queries(self) -> bool:
+    def pools_queries(self) -> bool:
         return self.balance or self.map in ("optimal", "sampled")
 
     @property
@@ -109,12 +109,12 @@ class Performer(Method):
 
     def refusal(self, *, is_causal: bool) -> str | None:
         if is_causal and self._needs_all:
-            why = "needs statistics of the whole sequence" if self._pools_queries else "has weights of either sign"
+            why = "needs statistics of the whole sequence" if self.pools_queries else "has weights of either sign"
             return f"Performer's {self._needs_all} {why}, so it cannot be causal; use Performer() or Refined"
         return None
 
     def exact_reason(self, *, independent_queries: bool) -> str | None:
-        if independent_queries and self._pools_queries:
+        if independent_queries and self.pools_queries:
             return f"Performer's {self._needs_all} pools queries, which would leak across a decoder's positions"
         if independent_queries and self.window:
             return "in cross-attention no key is nearer than another, so there is no window"
@@ -177,8 +177,6 @@ class Performer(Method):
         state, (batch, heads, _, dim) = call.extras.state, call.key.shape
         if state is None or state.tokens is None:
             return
-        if (state.keys is None) != (self.window == 0):
-            raise ValueError("state was started with another window")
         found: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
         if state.keys is not None:
             found.append((state.keys.shape, (batch, heads, state.keys.shape[2], dim)))

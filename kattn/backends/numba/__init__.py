@@ -1,0 +1,25 @@
+"""Fused kernels for CPUs, in Numba. This module says when they run; only the others import Numba."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SHORT = 1024  # up to this many tokens "auto" leaves a call to torch, so that short inputs compile nothing
+_FEWEST_ROWS = 48  # queries to a key head that repay packing its keys
+_WIDEST = 256
+
+
+def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked: bool, **facts: Any) -> bool:
+    if query.device.type != "cpu":
+        if asked:
+            raise ValueError("backend='numba' needs CPU tensors")
+        return False
+    if query.dtype == torch.float64 or max(key.shape[-1], value.shape[-1]) > _WIDEST or torch.jit.is_tracing():
+        return False
+    if facts.get("is_backward") or primitive == "scan":
+        return False
+    if primitive == "clusters":
+        return True
+    rows = query.shape[1] // key.shape[1] * query.shape[2]
+    return asked or (max(query.shape[2], key.shape[2]) > SHORT and rows >= _FEWEST_ROWS)

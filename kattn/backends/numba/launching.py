@@ -1,0 +1,114 @@
+"""Compiling kernels on first use, and running them on torch's threads."""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from numba.core import event
+from torch import Tensor
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}  # reference counts cost atomics
+_WORTH_A_THREAD = 2**19  # multiply-adds
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+function = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+class Rows(NamedTuple):
+    """A tensor [heads, tokens, width] with dense rows of 32-bit words. The caller keeps it alive."""
+
+    address: int
+    head_stride: int
+    stride: int
+    width: int
+
+
+NO_ROWS = Rows(0, 0, 0, 0)
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x` as `rows` takes it."""
+    x = x if x.dtype == torch.float32 else x.float()
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def rows(x: Tensor) -> Rows:
+    return Rows(x.data_ptr(), x.stride(0), x.stride(1), x.shape[2])
+
+
+class _Announcer(event.Listener):
+    def on_start(self, _: Any) -> None:
+        _announce()
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("kattn").warning("kattn is compiling its kernels for this processor; they are kept for next time")
+
+
+class Kernel:
+    """Calls `fn(counter, scratch, *arguments)` in each thread, which takes tasks from the counter until none is left.
+
+    Arguments are numbers, addresses among them, or tuples of numbers; their types must not vary.
+    """
+
+    def __init__(self, fn: Callable[..., None]) -> None:
+        self.dispatcher = numba.njit(nogil=True, **_OPTIONS)(fn)
+        with contextlib.suppress(RuntimeError):  # no folder can be written to, so each process compiles
+            self.dispatcher.enable_caching()
+        self.compiled: Any = None
+
+    def __call__(self, tasks: int, work: int, scratch_words: int, *arguments: Any) -> None:
+        if self.compiled is None:
+            with event.install_listener("numba:compile", _Announcer()):
+                self.compiled = self.dispatcher.compile(tuple(map(numba.typeof, (0, 0, *arguments))))
+        threads = max(min(torch.get_num_threads(), tasks, work // _WORTH_A_THREAD), 1)
+        line = 16  # words to a cache line
+        scratch = np.empty((threads, -(-scratch_words // line) * line + 2 * line), np.int32)
+        scratch[0, 0], counter = 0, scratch.__array_interface__["data"][0]
+        starts = [(counter + n * scratch.strides[0] + 127) & -64 for n in range(threads)]
+        _in_parallel(lambda: self.compiled(counter, starts.pop(), *arguments), threads)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """torch's own pool spins for milliseconds after each operator, so other threads would find no free core."""
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes, start.restype = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return start
+
+
+def _in_parallel(run: Callable[[], None], threads: int) -> None:
+    if threads == 1:
+        run()
+        return
+    failures: list[BaseException] = []
+
+    def guarded(*_: Any) -> None:
+        try:
+            run()
+        except BaseException as failure:  # ctypes would print an interrupt, and carry on
+            failures.append(failure)
+
+    if (start := _openmp()) is not None:
+        start(_Task(guarded), None, threads, 0)
+    else:
+        workers = [threading.Thread(target=guarded) for _ in range(threads)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    if failures:
+        raise failures[0]

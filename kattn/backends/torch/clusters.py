@@ -1,0 +1,178 @@
+"""`cluster`, and attention to an index, with gradients."""
+
+import functools
+import math
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kattn.backends import index
+from kattn.backends.index import CLUSTER, FAVOURED, TREE_SAMPLE, TREE_STEPS, Index, Metric, Summary
+from kattn.runtime import add_rows, recomputed, spans, tile_elements, widen
+
+_HEIGHT = 16  # queries that meet a cluster in one tile
+_MOST_PIECES = 32
+
+
+class Table(index.Table):
+    """A list of pieces, so that a backward pass keeps each once, however many calls have read it."""
+
+    price, fewest = 4.0, 3072
+
+    def __init__(self, key: Tensor, value: Tensor, centres: object = None) -> None:
+        self.sizes, self.length = [key.shape[2], value.shape[2], 1], 0
+        self.pieces = [widen(key.new_empty(len(key), 0, sum(self.sizes)))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+    def append(self, key: Tensor, value: Tensor, bias: Tensor | None = None, order: Tensor | None = None) -> None:
+        piece = widen(torch.cat([key, value, torch.zeros_like(key[..., :1]) if bias is None else bias[..., None]], 2))
+        self.pieces.append(piece if order is None else _rows(piece, order))
+        self.length += key.shape[1]
+        if len(self.pieces) > _MOST_PIECES and not any(piece.requires_grad for piece in self.pieces):
+            self.truncate(self.length)
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        key, value, _ = torch.cat(self.pieces, 1).split(self.sizes, 2)
+        return key, value
+
+    def empty(self, room: int = 0, *, centred: bool = True) -> Self:
+        return type(self)(*self.pieces[0].split(self.sizes, 2)[:2])
+
+    def copy(self, room: int = 0) -> Self:
+        other = self.empty()
+        other.pieces, other.length = list(self.pieces), self.length
+        return other
+
+    def truncate(self, length: int) -> None:
+        self.pieces, self.length = [torch.cat(self.pieces, 1)[:, :length]], length
+
+
+def _rows(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(1, order[..., None].expand(-1, -1, x.shape[2]))
+
+
+def _blocks(x: Tensor, fill: float = 0.0) -> Tensor:
+    return F.pad(x, (0, 0, 0, -x.shape[1] % CLUSTER), value=fill).unflatten(1, (-1, CLUSTER))
+
+
+def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary]:
+    key, value = widen(key), widen(value)
+    shaped = key @ metric.root
+    with torch.no_grad():
+        order = _tree_order(torch.cat([shaped, value * metric.value_weight[:, None, None]], 2))
+    real = _blocks(torch.ones_like(key[:1, :, :1]))[..., 0]
+    key, value, shaped = (_blocks(_rows(x, order)) for x in (key, value, shaped))
+    logits = (key @ metric.mean[:, None, :, None])[..., 0] + real.log()
+    weights = logits.softmax(2)
+    keys, values, centres = ((weights[:, :, None] @ x)[:, :, 0] for x in (key, value, shaped))
+    variances = (shaped - centres[:, :, None]).square().sum(3) * real
+    distances = (value - metric.value_mean[:, None, None]).square().sum(3) * real
+    bias = logits.logsumexp(2) - (keys @ metric.mean[..., None])[..., 0]
+    figures = (variances * weights).sum(2), variances.sum(2) / real.sum(2), variances.amax(2)
+    return order, Summary(keys, values, bias, *figures, distances.sum(2) / real.sum(2))
+
+
+def _tree_order(points: Tensor) -> Tensor:
+    """A level at a time. Nodes of one size go together, and a level has at most three sizes."""
+    heads, length, _ = points.shape
+    order, nodes = torch.arange(length, device=points.device).repeat(heads, 1), {length: [0]}
+    while nodes := {size: starts for size, starts in nodes.items() if size > CLUSTER}:
+        children: dict[int, list[int]] = {}
+        for size, starts in nodes.items():
+            left = (size + CLUSTER - 1) // (2 * CLUSTER) * CLUSTER
+            slots = (torch.tensor(starts)[:, None] + torch.arange(size)).flatten().to(points.device)
+            members = order[:, slots]
+            moves = _halved(_rows(points, members).unflatten(1, (-1, size)), left)
+            order[:, slots] = members.view_as(moves).gather(2, moves).flatten(1)
+            children.setdefault(left, []).extend(starts)
+            children.setdefault(size - left, []).extend(start + left for start in starts)
+        nodes = children
+    return order
+
+
+def _halved(points: Tensor, left: int) -> Tensor:
+    """For nodes [N, n, size, W], the order that puts the `left` lowest points of each first."""
+
+    def is_upper(x: Tensor, direction: Tensor, lower: int) -> Tensor:
+        heights = (x @ direction.mT)[..., 0]
+        return torch.ones_like(heights).scatter_(2, heights.argsort(dim=2, stable=True)[..., :lower], 0)
+
+    count = min(points.shape[2], TREE_SAMPLE)
+    some = points[:, :, torch.arange(count, device=points.device) * points.shape[2] // count]
+    some = some - some.mean(2, keepdim=True)
+    direction = torch.take_along_dim(some, some.norm(dim=3).argmax(2)[..., None, None], 2)
+    for _ in range(TREE_STEPS):
+        direction = is_upper(some, direction, count - count // 2)[:, :, None] @ some
+    return is_upper(points, direction, left).argsort(dim=2, stable=True)
+
+
+def attend_far(
+    query: Tensor, near_lse: Tensor, far: Index, thresholds: Tensor, most: int, homes: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For scaled queries [N, Lq, D]: the output, its log-sum-exp, and how many clusters each saw exactly.
+
+    A backward pass works the routes out again, since all of them together are quadratic in the length.
+    """
+    tables: Any = (far.gauge, far.landmarks, far.members)
+    pieces, widths, count = [piece for table in tables for piece in table.pieces], tables[0].sizes, far.landmarks.length
+    lengths = [table.length for table in tables]
+    risk, strange = far.risk, far.strange
+    homes = query.new_empty(*query.shape[:2], 0, dtype=torch.long) if homes is None else homes.long()
+
+    def run(heads: slice, query: Tensor, near_lse: Tensor, thresholds: Tensor, homes: Tensor, *pieces: Tensor) -> Any:
+        joined = torch.cat([piece[heads] for piece in pieces], 1).split(lengths, 1)
+        (directions, _, offsets), (keys, values, bias), members = (table.split(widths, 2) for table in joined)
+        logits = query @ keys.mT + bias.mT
+        with torch.no_grad():
+            unusual = (query @ directions.mT + offsets.mT).norm(dim=2, keepdim=True)
+            scores = logits + unusual ** torch.arange(3, device=query.device) @ risk[heads]
+            scores = scores - torch.logaddexp(near_lse, logits.logsumexp(2))[..., None]
+            for j in reversed(range(homes.shape[2])):
+                scores.scatter_(2, homes[..., j, None], FAVOURED - j)
+            chosen = (scores > thresholds[..., None]) | (unusual > strange)
+            if most < keys.shape[1]:
+                chosen &= torch.zeros_like(chosen).scatter_(2, scores.topk(most).indices, True)
+        logits = logits.masked_fill(chosen, -math.inf)
+        return *_with_members(query, logits, values, chosen, *members), chosen.sum(2)
+
+    pairs, rows = tile_elements(query.device) // 4, []
+    for heads in spans(len(query), max(pairs // (query.shape[1] * count), 1)):
+        blocks = zip(*(x[heads].split(max(pairs // count, 256), 1) for x in (query, near_lse, thresholds, homes)))
+        parts = [recomputed(functools.partial(run, heads), *block, *pieces) for block in blocks]
+        rows.append([torch.cat(column, 1) for column in zip(*parts)])
+    out, lse, counts = (torch.cat(column) for column in zip(*rows))
+    return out, lse, counts
+
+
+def _with_members(
+    query: Tensor, logits: Tensor, landmark_values: Tensor, chosen: Tensor, key: Tensor, value: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Softmax over the landmarks' `logits` and the keys of the `chosen` clusters, which are laid out as tiles."""
+    (heads, length, count), device = chosen.shape, query.device
+    clusters, tokens = chosen.mT.flatten(0, 1).nonzero().T
+    sizes = chosen.sum(1).flatten()
+    tiles = (sizes + _HEIGHT - 1) // _HEIGHT
+    owners = torch.repeat_interleave(tiles)
+    gaps = ((tiles.cumsum(0) - tiles) * _HEIGHT - sizes.cumsum(0) + sizes)[clusters]
+    rows = torch.full((len(owners) * _HEIGHT,), heads * length, device=device)  # a spare row fills the tiles
+    rows[gaps + torch.arange(len(gaps), device=device)] = clusters // count * length + tokens
+
+    def spare(x: Tensor, fill: float = 0.0) -> Tensor:
+        return F.pad(x.flatten(0, 1), (0, 0, 0, 1), value=fill)
+
+    key, value, bias = (
+        _blocks(x, fill).flatten(0, 1).index_select(0, owners) for x, fill in ((key, 0), (value, 0), (bias, -math.inf))
+    )
+    queries = spare(query).index_select(0, rows).view(len(owners), _HEIGHT, query.shape[2])
+    own, logits = torch.baddbmm(bias.mT, queries, key.mT).flatten(0, 1), spare(logits)
+    peak = logits.detach().amax(1).scatter_reduce_(0, rows, own.detach().amax(1), "amax")[:, None]
+    own, weights = (own - peak[rows]).exp(), (logits - peak).exp()
+    totals = add_rows(weights.sum(1), rows, own.sum(1))[:-1].view(heads, length)
+    sums = spare(weights[:-1].view(heads, length, count) @ landmark_values)
+    sums = add_rows(sums, rows, (own.view(-1, _HEIGHT, CLUSTER) @ value).flatten(0, 1))[:-1].view(heads, length, -1)
+    return sums / totals[..., None], peak[:-1].view(heads, length) + totals.log()

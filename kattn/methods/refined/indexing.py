@@ -1,0 +1,89 @@
+"""From keys to an `Index`, for a sample of one row's queries [N, M, D], which come scaled."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kattn.approx.kmeans import sample
+from kattn.backends.index import CLUSTER, Index, Metric, Summary, Table
+from kattn.methods.refined import tuning
+from kattn.ops.clusters import cluster
+from kattn.runtime import widen
+
+_HUGE = 1e6
+
+
+def some_of(x: Tensor, count: int = tuning.TOKENS) -> Tensor:
+    return widen(x.index_select(1, sample(x.shape[1], count, x.device)))
+
+
+@torch.no_grad()
+def new_table(kind: Any, queries: Tensor, key: Tensor, value: Tensor, tolerance: float) -> Table:
+    """An empty table for such tokens, of 16 bits if its rounding is a small part of `tolerance`."""
+    if not kind.rounds or tolerance < tuning.LEAST_NARROW:
+        return kind(key, value)
+    key, value = some_of(key), some_of(value)
+    centre = key.mean(1)
+    sizes = queries.norm(dim=2).nan_to_num(0, 0).amax(1) * (key - centre[:, None]).norm(dim=2).amax(1)
+    if not sizes.amax() * tuning.ROUNDING <= tolerance / 2:
+        return kind(key, value)
+    return kind(key, value, (centre, value.amin(1).clamp(min=0) + value.amax(1).clamp(max=0)))  # a sink's stays small
+
+
+def extend(
+    index: Index | None, like: Table, queries: Tensor, key: Tensor, value: Tensor, room: int
+) -> tuple[Index, Tensor]:
+    """`index`, whose tables grow in place, with further keys; and their order there. It expects `room` keys in all."""
+    queries = queries.nan_to_num(0, 0, 0).clamp(-_HUGE, _HUGE)  # or one bad query would spoil the others
+    mean = queries.mean(1, keepdim=True)
+    residuals = queries - mean
+    covariance = residuals.mT @ residuals / queries.shape[1]
+    size = (covariance.diagonal(dim1=1, dim2=2)[:, None] + 1e-4 * mean.square()).mean(2, keepdim=True) + 1e-20
+    sphere = size * torch.eye(key.shape[2], device=key.device)
+    root = torch.linalg.cholesky_ex(covariance.add(sphere, alpha=tuning.RIDGE))[0]
+    with torch.no_grad():
+        keys, values = some_of(key) @ root, some_of(value)
+        key_size, value_size = ((x - x.mean(1, keepdim=True)).norm(dim=(1, 2)) for x in (keys, values))
+        value_weight = (tuning.VALUE_WEIGHT**0.5 * key_size / value_size).nan_to_num(0, 0)
+    order, summary = cluster(key, value, Metric(mean[:, 0], root, values.mean(1), value_weight), like)
+
+    members, landmarks = (like.empty(room), like.empty()) if index is None else (index.members, index.landmarks)
+    members.append(key, value, order=order)
+    lift = (tuning.LIFT * summary.variance).clamp(max=tuning.MOST_LIFT)
+    landmarks.append(summary.keys, summary.values, summary.bias + lift)
+    with torch.no_grad():
+        risk = _risk(summary) if index is None else torch.cat([index.risk, _risk(summary)], 2)
+        gauge, directions = like.empty(key.shape[2], centred=False), _directions(covariance, sphere, key, order)
+        gauge.append(directions, values[:, :1].expand(-1, key.shape[2], -1), -(directions @ mean.mT)[..., 0])
+    return Index(members, landmarks, risk, gauge, tuning.STRANGE), order
+
+
+def _risk(summary: Summary) -> Tensor:
+    farthest = summary.most_variance.sqrt()
+    deviation = summary.mean_variance ** ((1 - tuning.STRAY) / 2) * farthest**tuning.STRAY
+    base = (deviation.clamp(max=tuning.TIGHT) * summary.value_variance).clamp(min=1e-36).log() / 2
+    slope = (tuning.SLOPE * deviation - tuning.SLACK).add((farthest - tuning.KNEE).relu(), alpha=tuning.STEEP)
+    stray = summary.most_variance - tuning.OUTLIER * summary.mean_variance.median(1, keepdim=True).values
+    slope = slope.add(stray.relu().sqrt(), alpha=tuning.REACH)
+    return torch.stack([base, slope, tuning.BEND * deviation + tuning.ALARM], 1)
+
+
+def _directions(covariance: Tensor, sphere: Tensor, key: Tensor, order: Tensor) -> Tensor:
+    """A query is unusual if it lies along what the clusters leave out, or where other queries do not."""
+    places = sample(order.shape[1] // 2, tuning.TOKENS, key.device) * 2
+    pairs = order.index_select(1, torch.cat([places, places + 1])).long()
+    gaps = torch.sub(*widen(key.gather(1, pairs[..., None].expand(-1, -1, key.shape[2]))).chunk(2, 1))
+    forms = torch.stack([gaps.mT @ gaps, torch.linalg.inv_ex(covariance.add(sphere, alpha=tuning.RARITY_RIDGE))[0]])
+    forms /= (forms * covariance.add(sphere, alpha=1e-3)).sum((2, 3), keepdim=True).clamp(min=1e-30)
+    return torch.linalg.cholesky_ex(torch.lerp(forms[0], forms[1], tuning.RARITY))[0].mT
+
+
+def homes(order: Tensor, queries: int) -> Tensor:
+    """The clusters of each token's own key and its neighbours'. What sets a query apart often sets those apart too."""
+    length = order.shape[1]
+    places = torch.arange(max(queries, length), device=order.device, dtype=torch.int32)
+    labels = torch.empty_like(order, dtype=torch.int32)
+    labels.scatter_(1, order.long(), (places[:length] // CLUSTER).expand_as(order))
+    around = places[:, None] + torch.tensor(tuning.NEIGHBOURS, device=order.device)
+    return labels.gather(1, around.clamp(0, length - 1).flatten().expand(len(order), -1)).unflatten(1, around.shape)
