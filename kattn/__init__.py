@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from kattn.methods.base import Usage as Usage
     from kattn.methods.exact import Exact as Exact
     from kattn.methods.functional import attention as attention
+    from kattn.methods.linformer import Linformer as Linformer
     from kattn.methods.nystrom import Nystrom as Nystrom
     from kattn.methods.performer import Performer as Performer
     from kattn.methods.refined import Refined as Refined
+    from kattn.methods.reformer import Reformer as Reformer
     from kattn.methods.spelling import parse_method as parse_method
     from kattn.methods.state import CausalState as CausalState
     from kattn.nn.attention import Attention as Attention
@@ -33,9 +35,11 @@ _EXPORTS = {
     "kattn.methods.state": ["CausalState"],
     "kattn.methods.exact": ["Exact"],
     "kattn.methods.functional": ["attention"],
+    "kattn.methods.linformer": ["Linformer"],
     "kattn.methods.nystrom": ["Nystrom"],
     "kattn.methods.performer": ["Performer"],
     "kattn.methods.refined": ["Refined"],
+    "kattn.methods.reformer": ["Reformer"],
     "kattn.methods.spelling": ["parse_method"],
     "kattn.nn.attention": ["Attention"],
     "kattn.conversion.plan": ["convert", "layer_status", "restore"],

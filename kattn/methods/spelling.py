@@ -7,11 +7,15 @@ from typing import Any
 
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
+from kattn.methods.linformer import Linformer
 from kattn.methods.nystrom import Nystrom
 from kattn.methods.performer import Performer
 from kattn.methods.refined import Refined
+from kattn.methods.reformer import Reformer
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Exact, Performer, Nystrom, Refined)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (Exact, Performer, Nystrom, Refined, Linformer, Reformer)
+}
 
 MethodLike = Method | str | Mapping[str, Any]
 

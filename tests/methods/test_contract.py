@@ -28,6 +28,8 @@ WITH_FORMULA = [
     kattn.Performer(features=32, map="hyperbolic", projection="sobol"),
     kattn.Performer(features=32, map="relu", projection="fastfood"),
     kattn.Performer(map="elu"),
+    kattn.Linformer(rank=16, length=512),
+    kattn.Reformer(buckets=4, chunk=24, rounds=2),
 ]
 METHODS = [
     *WITH_FORMULA,
@@ -293,7 +295,8 @@ def test_large_logits_stay_finite_and_in_the_range_of_the_values(method, causal,
     query, key, value = make(device=device)
     out, *gradients = with_gradients(bind(method, causal), [query * factor, key * factor, value])
     assert all(x.isfinite().all() for x in gradients)
-    assert ((out >= value.amin(2, keepdim=True) - 1e-3) & (out <= value.amax(2, keepdim=True) + 1e-3)).all()
+    within = (out >= value.amin(2, keepdim=True) - 1e-3) & (out <= value.amax(2, keepdim=True) + 1e-3)
+    assert (out.isfinite() if isinstance(method, kattn.Linformer) else within).all()
 
 
 @over(CLASSIC)
@@ -348,7 +351,8 @@ def test_memory_is_linear_forward_and_backward(method, causal, padded, device):
 
     def peak(length):
         tensors = clustered(length, batch=1, heads=1, device=device)
-        run = bind(method, causal, key_mask=(torch.arange(length) > 9)[None] if padded else None)
+        sized = dataclasses.replace(method, length=length) if isinstance(method, kattn.Linformer) else method
+        run = bind(sized, causal, key_mask=(torch.arange(length) > 9)[None] if padded else None)
         return peak_bytes(lambda: with_gradients(run, tensors), torch.device(device))
 
     # Long enough that tiles are full.

@@ -1,0 +1,1 @@
+from kattn.methods.linformer.method import Linformer as Linformer

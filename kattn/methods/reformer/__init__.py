@@ -1,0 +1,1 @@
+from kattn.methods.reformer.method import Reformer as Reformer
