@@ -59,8 +59,9 @@ def test_a_decoder_layer_leaks_nothing():
 
 @pytest.mark.parametrize(("method", "causal"), [(PERFORMER, True), (kattn.Nystrom(landmarks=4), False)], ids=str)
 @pytest.mark.parametrize("packed", [False, True])
-def test_rope_and_convolution_count_real_tokens_of_a_document(method, causal, packed, device):
-    layer = kattn.Attention(32, 4, method, num_kv_heads=2, rope=True, conv_kernel=5).to(device)
+@pytest.mark.parametrize("conv_input", [False, True])
+def test_rope_and_convolution_count_real_tokens_of_a_document(method, causal, packed, conv_input, device):
+    layer = kattn.Attention(32, 4, method, num_kv_heads=2, rope=True, conv_kernel=5, conv_input=conv_input).to(device)
     mask = torch.rand(2, 60, device=device) > 0.3
     ids = (torch.arange(60, device=device) >= (33 if packed else 60)).long().expand(2, -1)
     x = torch.randn(2, 60, 32, device=device).masked_fill(~mask[..., None], torch.nan)
@@ -80,6 +81,21 @@ def test_the_convolutions_reach(causal, reached):
     with_taps = layer(x, is_causal=causal)[0]
     nn.init.zeros_(layer.conv_weight)
     assert (with_taps - layer(x, is_causal=causal)[0]).abs().sum(1).nonzero()[:, 0].tolist() == reached
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_inputs_convolution_is_a_depthwise_one_before_the_layer(causal):
+    layer, plain = kattn.Attention(8, 2, PERFORMER, conv_kernel=3, conv_input=True), kattn.Attention(8, 2, PERFORMER)
+    plain.load_state_dict(layer.state_dict(), strict=False)
+    x = torch.randn(2, 20, 8)
+    mixed = nn.functional.conv1d(x.mT, layer.conv_weight[:, None], padding=1 + causal, groups=8)[..., :20].mT
+    expected = plain(mixed, is_causal=causal)[0]
+    assert_near(layer(x, is_causal=causal)[0], expected)
+    if causal:
+        state = kattn.CausalState()
+        assert_near(torch.cat([layer(part, is_causal=True, state=state)[0] for part in x.split(7, 1)], 1), expected)
+    with pytest.raises(ValueError, match="one tensor"):
+        layer(x, x, x + 1)
 
 
 def test_rope_makes_order_matter():

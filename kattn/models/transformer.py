@@ -22,7 +22,7 @@ from kattn.ops.ranks import Group
 from kattn.runtime import can_branch
 
 POSITIONS = ("learned", "rope", "none")
-FORMAT = 2  # 1 lacks the options added since, whose defaults are what it meant
+FORMAT = 3  # earlier ones lack the options added since, whose defaults are what they meant
 _SLAB = 2**20
 
 
@@ -40,6 +40,8 @@ class KattnConfig(PreTrainedConfig):
     positions: str = "learned"
     dropout: float = 0.1
     conv_kernel: int = 0
+    conv_input: bool = False
+    causal: bool = False  # for a classifier; a language model always is
     redraw_every: int = 0
     matching_init: bool = False
     query_bias: float = 0.0
@@ -58,7 +60,9 @@ class Block(GradientCheckpointingLayer):
             raise ValueError(refusal)
         width, self.is_causal = config.hidden_size, is_causal
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        options: dict[str, Any] = {"conv_kernel": config.conv_kernel, "redraw_every": config.redraw_every}
+        options: dict[str, Any] = {
+            name: getattr(config, name) for name in ("conv_kernel", "conv_input", "redraw_every")
+        }
         self.attention = Attention(
             width, config.num_attention_heads, method, rope=config.positions == "rope", **options
         )
@@ -100,7 +104,7 @@ class KattnModel(PreTrainedModel):
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
         self.dropout = Dropout(config.dropout)
         methods = config.method if isinstance(config.method, list) else [config.method] * config.num_hidden_layers
-        self.layers = nn.ModuleList(Block(config, method, self.is_causal) for method in methods)
+        self.layers = nn.ModuleList(Block(config, method, self.is_causal or config.causal) for method in methods)
         self.norm = nn.LayerNorm(config.hidden_size)
         self.head = self.make_head(config)
         self.post_init()

@@ -31,6 +31,8 @@ class Attention(nn.Module):
         batch_first: Inputs are [B, L, E], or else [L, B, E]. Unlike PyTorch's, true by default.
         rope: Rotate queries and keys by their position (RoPE), at frequencies set by `rope_base`.
         conv_kernel: Taps of Nyströmformer's depthwise convolution on the values, added to self-attention's output.
+        conv_input: Convolve the input instead, before the projections and with taps for each channel. A key can
+            then be made from one token and its value from the next.
         redraw_every: Draw a Performer's projections anew after this many optimizer steps; 0 for never.
     """
 
@@ -52,6 +54,7 @@ class Attention(nn.Module):
         rope: bool = False,
         rope_base: float = 10_000.0,
         conv_kernel: int = 0,
+        conv_input: bool = False,
         redraw_every: int = 0,
     ) -> None:
         super().__init__()
@@ -66,6 +69,8 @@ class Attention(nn.Module):
             raise ValueError(f"rope needs an even head size, not {self.head_dim}")
         if conv_kernel < 0 or (conv_kernel and conv_kernel % 2 == 0):
             raise ValueError(f"conv_kernel must be odd, or 0 for none, not {conv_kernel}")
+        if conv_input and not conv_kernel:
+            raise ValueError("conv_input needs a conv_kernel, such as 3")
         if redraw_every < 0 or not 0 <= dropout <= 1:
             raise ValueError(f"redraw_every ({redraw_every}) must be 0 or more, and dropout ({dropout}) from 0 to 1")
         self.dropout, self.batch_first, self.rope_base = dropout, batch_first, rope_base if rope else None
@@ -81,10 +86,11 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(embed_dim, embed_dim, bias=bias)
         if bias:
             nn.init.zeros_(self.out_proj.bias)
-        self.conv_weight = None
+        self.conv_weight, self.conv_input = None, conv_input
         if conv_kernel:
             self.conv_weight = nn.Parameter(
-                torch.empty(num_heads, conv_kernel).uniform_(-1, 1) / math.sqrt(conv_kernel)
+                torch.empty(embed_dim if conv_input else num_heads, conv_kernel).uniform_(-1, 1)
+                / math.sqrt(conv_kernel)
             )
         method = parse_method(method)
         self.heads = (num_heads, num_kv_heads)
@@ -168,6 +174,12 @@ class Attention(nn.Module):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         is_self, mask, segment_ids = query is key, options["key_mask"], options["segment_ids"]
+        if self.conv_weight is not None and (not is_self or "attn_mask" in options):
+            raise ValueError("conv_kernel needs self-attention and no attn_mask other than the causal one")
+        if self.conv_input:
+            if value is not key:
+                raise ValueError("conv_input needs one tensor as query, key and value")
+            query = key = value = self._convolve(key.mT[..., None], options)[..., 0].mT
         q, k, v = (rearrange(x, "b l (h d) -> b h l d", d=self.head_dim) for x in self._project(query, key, value))
         state, group = options.get("state"), options.get("group")
         if self.rope_base is not None:
@@ -182,15 +194,17 @@ class Attention(nn.Module):
         if self.training and isinstance(self.mechanism, Redrawn):
             self.mechanism.follow(self.out_proj)
         out = self.mechanism(q, k, v, query_mask=mask if is_self else None, independent_queries=not is_self, **options)
-        if self.conv_weight is not None:
-            if not is_self or "attn_mask" in options:
-                raise ValueError("conv_kernel needs self-attention and no attn_mask other than the causal one")
+        if self.conv_weight is not None and not self.conv_input:
             v = v if v.shape[1] == q.shape[1] else v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-            if state is None and group is None:
-                out = out + convolve(v, self.conv_weight, mask, segment_ids, options["is_causal"])
-            else:
-                out = out + convolve_stretch(v, self.conv_weight, mask, options["is_causal"], state, group)
+            out = out + self._convolve(v, options)
         return self.out_proj(rearrange(out, "b h l d -> b l (h d)"))
+
+    def _convolve(self, x: Tensor, options: dict[str, Any]) -> Tensor:
+        assert self.conv_weight is not None
+        mask, state, group = options["key_mask"], options.get("state"), options.get("group")
+        if state is None and group is None:
+            return convolve(x, self.conv_weight, mask, options["segment_ids"], options["is_causal"])
+        return convolve_stretch(x, self.conv_weight, mask, options["is_causal"], state, group)
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         # Three products, not one: the results come out dense, and their gradients need no joining.

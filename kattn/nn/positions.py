@@ -1,5 +1,6 @@
 """The parts of a layer that depend on order. Both count real tokens of one document, so padding moves nothing."""
 
+import functools
 from typing import Any
 
 import torch
@@ -100,6 +101,11 @@ def _end(value: Tensor, mask: Tensor, count: int, *, last: bool) -> tuple[Tensor
 
 def _convolve_dense(value: Tensor, taps: Tensor, is_causal: bool) -> Tensor:
     before = taps.shape[1] - 1 if is_causal else taps.shape[1] // 2
+    if value.shape[3] == 1:  # taps for each channel, which leave the products below nothing to sum over
+        length, taps = value.shape[2], taps.to(value.dtype)
+        padded = F.pad(value[..., 0].mT, (0, 0, before, taps.shape[1] - 1 - before))
+        shifted = (padded[:, start : start + length] * tap for start, tap in enumerate(taps.T.contiguous()))
+        return functools.reduce(torch.add, shifted).mT[..., None]
     return (_Convolve.apply if can_branch(value) else _depthwise)(value, taps.to(value.dtype), before)
 
 

@@ -34,6 +34,8 @@ class ModelSettings:
     dropout: float = number(0.1, 0, 0.99)
     positions: str = choice(*POSITIONS)
     conv_kernel: int = number(0, 0, 2**12)
+    conv_input: bool = False
+    causal: bool = False
     redraw_every: int = number(0, 0)
     matching_init: bool = False
     query_bias: float = number(0.0, 0)

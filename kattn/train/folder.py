@@ -20,6 +20,8 @@ _MAY_CHANGE = {"train.device", "train.recompute", "task.files"}
 # What a run had, if it is from before the setting.
 _FORMERLY = {
     "task.dataset": "",
+    "model.causal": False,
+    "model.conv_input": False,
     "model.pretrained": "",
     "train.curriculum": 0,
     "train.batch_tokens": 0,

@@ -54,7 +54,18 @@ def build_model(config: Config, data: Data) -> KattnModel:
     settings = config.model
     inner = settings.layers * (4 * settings.width + 2 * settings.feed_forward)
     tables = data.vocab_size + data.length * (settings.positions == "learned")
+    inner += settings.layers * settings.conv_kernel * settings.conv_input
     require_integer("the weights of the layers and embeddings", settings.width * (inner + tables), 1, _MOST_WEIGHTS)
+    alike = (
+        "positions",
+        "dropout",
+        "conv_kernel",
+        "conv_input",
+        "causal",
+        "redraw_every",
+        "matching_init",
+        "query_bias",
+    )
     return HEADS[data.head](
         KattnConfig(
             vocab_size=data.vocab_size,
@@ -63,12 +74,7 @@ def build_model(config: Config, data: Data) -> KattnModel:
             num_hidden_layers=settings.layers,
             num_attention_heads=settings.heads,
             max_position_embeddings=data.length,
-            positions=settings.positions,
-            dropout=settings.dropout,
-            conv_kernel=settings.conv_kernel,
-            redraw_every=settings.redraw_every,
-            matching_init=settings.matching_init,
-            query_bias=settings.query_bias,
+            **{name: getattr(settings, name) for name in alike},
             method=method_table(config.method or Exact()),
             **class_names(data),
         )

@@ -44,6 +44,11 @@ def test_a_run_from_before_curricula_is_not_resumed_under_one(trained, refused):
     assert "train.curriculum was 0" in refused(*again)
 
 
+def test_performer_learns_recall_from_short_rows(trained):
+    options = ["method=performer:features=64", "task.length=32", "task.test_rows=50", "train.eval_every=300"]
+    assert trained("recall", *options, "train.steps=300", "train.learning_rate=6e-3")["accuracy"] > 0.8
+
+
 def test_short_listops_is_right():
     short = listops.ListOps().shortened(None, 32, 20)
     texts = [" ".join(listops.SYMBOLS[token - 1] for token in row) for row in short.rows]

@@ -50,6 +50,13 @@ def test_saves_and_loads_with_the_methods_it_has(head, converted, tmp_path):
         transformers.AutoModel.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_causal_classifier_sees_no_later_token(causal, tmp_path):
+    build("token", causal=causal, conv_input=True).save_pretrained(tmp_path)
+    model = kattn.from_pretrained(tmp_path)
+    assert torch.allclose(model(IDS).logits[:, :20], model(IDS[:, :20]).logits, atol=1e-5) == causal
+
+
 def test_generates_what_a_full_pass_predicts():
     model = build("causal")
     out = model.generate(IDS, max_new_tokens=6, do_sample=False)
@@ -99,7 +106,7 @@ def test_format_1_as_written(tmp_path):
     model = build("causal")
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    del config["query_bias"]
+    del config["query_bias"], config["conv_input"], config["causal"]
     config |= {"format": 1, "method": [{"name": "performer", "features": 16, "seed": 0}] * 2}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert torch.equal(logits(kattn.from_pretrained(tmp_path), IDS), logits(model, IDS))
