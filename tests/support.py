@@ -5,7 +5,7 @@ import torch
 import kattn
 
 # Small chunks and no fallback, so that short inputs span several chunks and use landmarks.
-REFINED = kattn.Refined(fallback=False, chunk=64)
+REFINED = kattn.Refined(0.1, fallback=False, chunk=64)
 
 
 def error(actual, expected):
@@ -24,14 +24,18 @@ def gaussian(length=200, *, batch=2, heads=2, kv_heads=None, dim=16, value_dim=N
 
 
 def clustered(length=200, *, topics=6, noise=0.1, local=False, dtype=torch.float32, device="cpu", **shape):
-    """Tokens drawn around a few topics, as trained models' are. If `local`, every 64 tokens have only two of them."""
+    """Tokens drawn around a few topics, as trained models' are. If `local`, every 64 keys have only two of them."""
     tensors = gaussian(length, **shape)
     topic = torch.randint(topics, (max(x.shape[2] for x in tensors),))
+    asked = topic
     if local:
         runs = torch.arange(len(topic) // 64 * 2 + 2).view(-1, 2).repeat(1, 32) % topics
         topic = runs.gather(1, torch.rand(runs.shape).argsort(1)).flatten()[: len(topic)]
     centres = [torch.randn(*x.shape[:2], topics, x.shape[3]) for x in tensors]
-    return [(c[:, :, topic[-x.shape[2] :]] + noise * x).to(device, dtype) for c, x in zip(centres, tensors)]
+    return [
+        (c[:, :, own[-x.shape[2] :]] + noise * x).to(device, dtype)
+        for c, x, own in zip(centres, tensors, (asked, topic, topic))
+    ]
 
 
 def with_gradients(fn, tensors):

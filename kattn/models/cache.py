@@ -14,7 +14,7 @@ class StateLayer(CacheLayerMixin):
     """It only counts tokens. Attention folds them into `state`, since `update` is not told which are padding."""
 
     is_sliding = False
-    supports_early_init = False
+    supports_early_init = True  # or `Cache.is_initialized` is false, and PaliGemma takes every step for the first
 
     def __init__(self, state: CausalState, length: int) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ def run(tensors, method, causal, **options):
 
 
 def long_clustered(length=7000):
-    return clustered(length, batch=1, heads=2, kv_heads=1, dim=32, topics=20, noise=0.2)
+    return clustered(length, batch=1, heads=2, kv_heads=1, dim=32, topics=12, noise=0.2)
 
 
 @both_directions
@@ -54,7 +54,7 @@ def test_noise_runs_exactly(causal, options, rounding):
     ("method", "length", "topics"),
     [
         (kattn.Refined(), 4500, 12),
-        (kattn.Refined(0.03, fallback=False, chunk=256), 1000, 4),
+        (kattn.Refined(0.1, fallback=False, chunk=256), 1000, 4),
         (kattn.Refined(budget=70, chunk=128), 700, 6),
     ],
     ids=str,

@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from kattn.conversion.hf.held import HELD_CLASSES, Held, hold
 from kattn.conversion.hf.request import Request
 from kattn.conversion.hf.source import words
 from kattn.conversion.layers import Layer
 from kattn.methods.state import CausalState
 from kattn.models.cache import adopt, expect_update, find_cache, held_state
+from kattn.runtime import can_branch, needs_grad
 
 _SLOT = "kattn_slot"
 _READERS = ("whisper", "mllama_text_model")  # their own code looks at the cached keys
@@ -22,6 +27,10 @@ class _Slot:
     state: CausalState | None  # from earlier passes
     calls: int = 0
     replaced: Any = None  # the ordinary layer that this pass put a state in the place of
+
+    @property
+    def layer(self) -> Any:
+        return self.cache.layers[self.index] if self.index < len(self.cache.layers) else None
 
 
 def can_keep_state(layer: Layer) -> bool:
@@ -40,7 +49,10 @@ def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if not expect_update(cache, module.layer_idx) and module.training:
         return None
-    return args, {**kwargs, _SLOT: _Slot(cache, module.layer_idx, held_state(cache, module.layer_idx))}
+    slot = _Slot(cache, module.layer_idx, held_state(cache, module.layer_idx))
+    if isinstance(layer := slot.layer, Held):
+        layer.is_expected = True
+    return args, {**kwargs, _SLOT: slot}
 
 
 def resume(request: Request) -> dict[str, Any] | None:
@@ -55,20 +67,86 @@ def resume(request: Request) -> dict[str, Any] | None:
     if slot.replaced is not None:  # the layer attends twice, and one state cannot serve both calls
         slot.cache.layers[slot.index], slot.replaced = slot.replaced, None
     if slot.state is None:
-        return None
+        return (
+            _with_every_key(request, slot)
+            if request.module.kattn.method.keeps_keys or isinstance(slot.layer, Held)
+            else None
+        )
     mask, past = request.mask, slot.state.length
     length = past + request.key.shape[2]
     obstacle = request.obstacle(length)
     if obstacle or (mask is not None and mask.pattern.segment_ids is not None):
         raise ValueError(f"a Performer cannot go on from its state, as {obstacle or 'documents are packed'}")
-    padding = None if mask is None else mask.key_mask(length)
+    return _options(request, slot.state, None if mask is None else mask.key_mask(length))
+
+
+def _options(request: Request, state: CausalState, padding: Tensor | None) -> dict[str, Any]:
     return {
-        "key_mask": None if padding is None else padding[:, past:],
+        "key_mask": None if padding is None else padding[:, state.length :],
         "is_causal": True,
         "independent_queries": False,
         "scale": request.arguments.get("scaling"),
-        "state": slot.state,
+        "state": state,
     }
+
+
+def _with_every_key(request: Request, slot: _Slot) -> dict[str, Any] | None:
+    """For a method whose state holds every key. The cache can pass between it and the stock model at any call."""
+    layer, method = slot.layer, request.module.kattn.method
+    if isinstance(layer, Held):
+        if layer.pending is None:  # the layer attends twice, or never updated its cache
+            layer.release().kattn_is_refused = True
+            return None
+        if layer.state.method == method and _is_plain(request, layer):
+            padding = None if request.mask is None else request.mask.key_mask(layer.length)
+            if _agrees(padding, layer.state):
+                return _taken(request, layer, padding)
+        request.key, request.value = layer.keys, layer.values
+    if (
+        not method.keeps_keys
+        or request.key.shape[2] <= method.plain_length(request.query)
+        or type(layer) not in HELD_CLASSES
+        or layer.keys is not request.key
+        or layer.values is not request.value
+        or getattr(slot.cache, "offloading", False)
+        or hasattr(layer, "kattn_is_refused")
+        or not _is_plain(request, layer)
+        or (length := int(layer.get_seq_length())) <= method.plain_length(request.query)
+    ):
+        return None
+    padding = None if request.mask is None else request.mask.key_mask(length)
+    if method.is_exact and request.stock == "eager" and padding is not None and length == request.query.shape[2]:
+        return None  # an eager function has an answer of its own for queries that see no key
+    request.key, request.value = hold(layer).pending  # type: ignore[misc]
+    return _taken(request, layer, padding)
+
+
+def _is_plain(request: Request, layer: Any) -> bool:
+    """Whether this is causal attention of the cache's last tokens, with nothing asked for but the output."""
+    query, mask, length = request.query, request.mask, int(layer.get_seq_length())
+    if not can_branch(query) or needs_grad(query, request.key, request.value) or torch.jit.is_tracing():
+        return False
+    if request.module.kattn.observer is not None or request.needs_weights:
+        return False
+    if request.obstacle(layer.get_max_length() if layer.is_compileable else length):
+        return False
+    if mask is None:
+        return query.shape[2] == 1 or (request.is_causal and query.shape[2] == length)
+    return request.is_causal and mask.pattern.segment_ids is None and int(mask.first_query()) + query.shape[2] == length
+
+
+def _agrees(padding: Tensor | None, state: CausalState) -> bool:
+    """Whether the mask hides the same earlier tokens as it did."""
+    earlier = None if padding is None else padding[:, : state.length].bool()
+    if earlier is None or state.mask is None:
+        return all(mask is None or bool(mask.all()) for mask in (earlier, state.mask))
+    return earlier.equal(state.mask)
+
+
+def _taken(request: Request, layer: Held, padding: Tensor | None) -> dict[str, Any]:
+    options = _options(request, layer.state, None if padding is None else padding.bool())
+    layer.take_pending(options["key_mask"])
+    return options
 
 
 def begin(request: Request, options: dict[str, Any]) -> CausalState | None:
@@ -76,12 +154,10 @@ def begin(request: Request, options: dict[str, Any]) -> CausalState | None:
     slot = request.arguments.get(_SLOT)
     if slot is None or slot.calls > 1 or not options["is_causal"] or options["segment_ids"] is not None:
         return None
-    layer = slot.cache.layers[slot.index] if slot.index < len(slot.cache.layers) else None
-    if getattr(layer, "values", None) is not request.value:
+    layer = slot.layer
+    if not request.module.kattn.method.keeps_state or getattr(layer, "values", None) is not request.value:
         return None
     state = adopt(slot.cache, slot.index, request.key)
     if state is not None:
         slot.replaced = layer
-        # Or `Cache.is_initialized` would be false, and PaliGemma would take every step for the first.
-        slot.cache.layers[slot.index].supports_early_init = True
     return state

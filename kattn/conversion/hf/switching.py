@@ -122,7 +122,7 @@ def _add_hooks(model: nn.Module, layers: list[TransformersLayer]) -> None:
     approximates = not all(layer.status().method.is_exact for layer in layers)
     for layer in layers:
         layer.adapter.separate = approximates
-        if layer.adapter.method.keeps_state and can_keep_state(layer):
+        if (layer.adapter.method.keeps_state or layer.adapter.method.keeps_keys) and can_keep_state(layer):
             hooks[layer.module] = pass_cache
     for module, hook in hooks.items():
         vars(module)[_HOOK] = module.register_forward_pre_hook(hook, with_kwargs=True)
