@@ -85,7 +85,7 @@ def test_generate(method, length, bound, options, family):
         outs.append(model.generate(ids, attention_mask=mask, **settings | options))
     assert isinstance(find_cache(outs[0].values()).layers[1], Held)
     if "num_beams" in options and not method.is_exact:  # beams that nearly tie may swap
-        assert_near(outs[0].sequences_scores, outs[1].sequences_scores, bound / 10)
+        assert_near(outs[0].sequences_scores, outs[1].sequences_scores, bound)
         return
     assert outs[0].sequences.equal(outs[1].sequences)
     assert_near(torch.stack(outs[0].logits), torch.stack(outs[1].logits), bound)

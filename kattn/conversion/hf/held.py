@@ -61,9 +61,9 @@ class Held(CacheLayerMixin):
                 x[:, :, state.length : self.length] = self.pending[n]
             tensors.append(x)
         for name in Held.__annotations__:
-            del vars(self)[name]
+            delattr(self, name)
         self.__class__ = type(self).__bases__[1]
-        vars(self).update(keys=tensors[0], values=tensors[1])
+        self.keys, self.values = tensors
         return self
 
     def crop(self, tokens_to_remove: int) -> None:
