@@ -86,6 +86,7 @@ def _attend_range(
             if blocks <= 0:
                 continue
             block = keys + low // WIDTH * layout.size
+            sums.ahead[0] = SPAN * layout.size if tile + ROWS >= count else 0
             score_blocks(layout, sums, numbers + tile, block, blocks, sums.logits, LINE)
             if low < starts[last] or low + blocks * WIDTH > stops[tile]:
                 for r in range(ROWS):
@@ -107,8 +108,19 @@ def _carve(scratch: int, layout: Layout, room: int, marks: int) -> Any:
     partial = weights + ROWS * LINE
     landmarks = partial + 2 * ROWS * WIDTH
     staging = landmarks + (ROWS + 1) * marks
-    sums = Sums(queries, each, each + room, each + 2 * room, outs, logits, weights, partial, staging + 2 * 256)
     words = room * (layout.width + layout.depth + 3) + (ROWS + 1) * marks + _TILE_SCRATCH
+    sums = Sums(
+        queries,
+        each,
+        each + room,
+        each + 2 * room,
+        outs,
+        logits,
+        weights,
+        partial,
+        staging + 2 * 256,
+        ints(scratch) + (words - 1),
+    )
     numbers = ints(scratch) + words
     chosen = numbers + (5 + marks // WIDTH) * room
     routes = Routes(landmarks, landmarks + ROWS * marks, numbers + 5 * room, room, numbers + 3 * room, chosen)
@@ -164,6 +176,7 @@ def _attend(
                 starts[row], stops[row] = 0, far.members.length
             _attend_range(layout, sums, numbers, count, blocks_of(far.members, head), starts, stops, near.first)
         else:
+            sums.ahead[0] = layout.size
             for tile in range(0, count, ROWS):
                 attend_landmarks(layout, sums, routes, far, head, numbers + tile, tokens)
             attend_members(layout, sums, routes, far, head, count)

@@ -16,6 +16,7 @@ from kattn.backends.numba.vectors import (
     builtin,
     call,
     constant,
+    fetch_line,
     greater,
     halves,
     vector,
@@ -51,7 +52,7 @@ def _row_numbers(b: Any, rows: Any) -> list[Any]:
 
 def _product(b: Any, is_narrow: bool, lefts: list[Any], right: Any, loops: tuple[Any, ...], finish: Any) -> None:
     """Σ over runs and their steps of left[r][run · steps + step] × right[run · run_stride + step · stride :]."""
-    runs, run_stride, steps, stride = loops
+    runs, run_stride, steps, stride, ahead = loops
     kind = _INTS if is_narrow else _FLOATS
     for column in range(0, WIDTH, LANES * _VECTORS):
         sums = [[cgutils.alloca_once(b, kind) for _ in range(_VECTORS)] for _ in lefts]
@@ -60,6 +61,8 @@ def _product(b: Any, is_narrow: bool, lefts: list[Any], right: Any, loops: tuple
         with cgutils.for_range(b, runs) as run, cgutils.for_range(b, steps) as step:
             line = b.gep(right, [b.add(b.mul(run.index, run_stride), b.mul(step.index, stride))])
             columns = [_load(b, line, column + c * LANES) for c in range(_VECTORS)]
+            for offset in range(-(-column // 16) * 16, column + LANES * _VECTORS, 16) if ahead is not None else ():
+                fetch_line(b, b.gep(line, [b.add(ahead, _INDEX(offset))]))
             for left, row in zip(lefts, sums):
                 x = broadcast(b, b.load(b.gep(left, [b.add(b.mul(run.index, steps), step.index)])), LANES)
                 for y, total in zip(columns, row):
@@ -87,22 +90,22 @@ _N = types.intp
 
 
 def _gather(b: Any, out: Any, out_stride: Any, operands: tuple[Any, ...], adjust: Any) -> None:
-    left, rows, left_stride, right, stride, steps, is_narrow = operands
+    left, rows, left_stride, right, stride, steps, ahead, is_narrow = operands
     lefts = [b.gep(left, [b.mul(row, left_stride)]) for row in _row_numbers(b, rows)]
 
     def finish(r: int, column: int, x: Any) -> None:
         b.store(adjust(r, column, x), _at(b, b.gep(out, [b.mul(out_stride, _INDEX(r))]), column), align=4)
 
-    _either(b, is_narrow, lefts, right, (_INDEX(1), _INDEX(0), steps, stride), finish)
+    _either(b, is_narrow, lefts, right, (_INDEX(1), _INDEX(0), steps, stride, ahead), finish)
 
 
 @builtin(types.none, None, _N, None, None, _N, None, _N, _N)
 def gather_product(b: Any, out: Any, out_stride: Any, *operands: Any) -> None:
     """out[r] = left[rows[r]] @ right in fp32, given `left`, `rows`, its stride, `right`, its stride and the steps."""
-    _gather(b, out, out_stride, (*operands, ir.IntType(1)(0)), lambda r, column, x: x)
+    _gather(b, out, out_stride, (*operands, None, ir.IntType(1)(0)), lambda r, column, x: x)
 
 
-@builtin(types.none, None, _N, None, None, None, None, _N, None, _N, _N, types.boolean)
+@builtin(types.none, None, _N, None, None, None, None, _N, None, _N, _N, _N, types.boolean)
 def scaled_product(b: Any, out: Any, out_stride: Any, row_scales: Any, columns: Any, *operands: Any) -> None:
     """`gather_product`, of int16 pairs if the last operand says so, times row_scales[rows[r]].
 
@@ -117,7 +120,7 @@ def scaled_product(b: Any, out: Any, out_stride: Any, row_scales: Any, columns: 
     _gather(b, out, out_stride, operands, adjust)
 
 
-@builtin(types.none, None, None, _N, None, None, _N, None, _N, _N, _N, _N, types.boolean)
+@builtin(types.none, None, None, _N, None, None, _N, None, _N, _N, _N, _N, _N, types.boolean)
 def scatter_product(b: Any, out: Any, rows: Any, out_stride: Any, factors: Any, left: Any, *rest: Any) -> None:
     """out[rows[r]] += factors[r] · left[r] @ right, given the stride of `left`, `right`, its loops and the format."""
     left_stride, right, *loops, is_narrow = rest

@@ -154,6 +154,15 @@ def _list_rows(routes: Routes, cluster: int, count: int) -> int:
     return found
 
 
+@inlined
+def _next_chosen(routes: Routes, cluster: int, clusters: int, count: int) -> int:
+    """A guess, which is right when there are few rows. That is when waiting for memory would dominate."""
+    for later in range(cluster + 1, clusters):
+        if count > WIDTH or with_bit(routes.bits + later // WIDTH * routes.stride, later % WIDTH) & first_lanes(count):
+            return later
+    return cluster
+
+
 @function
 def attend_members(layout: Layout, sums: Sums, routes: Routes, far: Far, head: int, count: int) -> None:
     """Add each cluster to the rows that chose it. Row `count` is a spare, to fill tiles."""
@@ -161,6 +170,8 @@ def attend_members(layout: Layout, sums: Sums, routes: Routes, far: Far, head: i
         block, size = blocks_of(far.members, head) + cluster * layout.size, far.members.length - cluster * WIDTH
         for first in range(0, _list_rows(routes, cluster, count), ROWS):
             rows = routes.chosen + first
+            if first == 0:
+                sums.ahead[0] = (_next_chosen(routes, cluster, far.landmarks.length, count) - cluster) * layout.size
             for r in range(ROWS):
                 prefetch(sums.queries + rows[ROWS + r] * layout.depth)
                 prefetch(sums.queries + (rows[ROWS + r] * layout.depth + 16))

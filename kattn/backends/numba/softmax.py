@@ -28,6 +28,7 @@ class Sums(NamedTuple):
     weights: Any
     partial: Any
     factors: Any
+    ahead: Any  # one integer: how far beyond the present block the next lies, for the products to fetch it
 
 
 @inlined
@@ -35,7 +36,18 @@ def score(layout: Layout, sums: Sums, rows: Any, block: Any, logits: Any, stride
     """The logits of a tile of rows against one block."""
     scales, depth = block + layout.scales, layout.depth
     scaled_product(
-        logits, stride, sums.query_scales, scales, sums.queries, rows, depth, block, WIDTH, depth, layout.is_narrow
+        logits,
+        stride,
+        sums.query_scales,
+        scales,
+        sums.queries,
+        rows,
+        depth,
+        block,
+        WIDTH,
+        depth,
+        sums.ahead[0],
+        layout.is_narrow,
     )
 
 
@@ -111,6 +123,7 @@ def weigh(layout: Layout, sums: Sums, rows: Any, block: Any, blocks: int, logits
             layout.size,
             steps,
             width,
+            sums.ahead[0],
             layout.is_narrow,
         )
 

@@ -163,9 +163,11 @@ def store_first(b: Any, p: Any, x: Any, count: Any) -> None:
     call(b, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), x, p, I32(4), _first(b, count))
 
 
-@builtin(types.none, None)
-def prefetch(b: Any, p: Any) -> None:
+def fetch_line(b: Any, p: Any) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), p, I32(0), I32(3), I32(1))
+
+
+prefetch = builtin(types.none, None)(fetch_line)
 
 
 @builtin(vector, types.uint32, vector, vector)
