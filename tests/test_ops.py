@@ -85,7 +85,9 @@ def test_gradients_where_one_logit_has_all_the_weight():
 def test_attend_on_each_backend(backend, dim, value_dim, causal, queries):
     tensors = gaussian(301, heads=6, kv_heads=2, queries=queries, dim=dim, value_dim=value_dim)
     tensors.append(torch.randn(2, 2, 301).index_fill(2, torch.arange(20, 190), -math.inf))
-    assert_near(joined(*attend(*tensors, scale=0.3, is_causal=causal)), dense(*tensors, causal), 2e-6)
+    results = with_gradients(lambda *x: joined(*attend(*x, scale=0.3, is_causal=causal)), tensors)
+    for ours, theirs in zip(results, with_gradients(lambda *x: dense(*x, causal), tensors)):
+        assert_near(ours, theirs, 1e-5)
     out, lse = attend(*tensors[:3], torch.full((1, 1, 301), -math.inf), scale=0.3, is_causal=causal)
     assert not out.any()
     assert (lse == -math.inf).all()

@@ -18,9 +18,11 @@ class Table(ABC):
     """Keys, values and a bias for each, in the form that a backend attends to. It grows at its end."""
 
     length: int
-    rounds: ClassVar[bool] = False  # whether it can hold 16 bits
+    kernels: ClassVar[str]  # the module that works on it
+    rounds: ClassVar[bool] = False  # whether it is packed, and can hold 16 bits
     price: ClassVar[float]  # of a key in a chosen cluster, over that of a key in exact attention
     fewest: ClassVar[int]  # tokens from which clustering pays
+    unclustered: ClassVar[int] = 0  # tokens at the start of a causal row for which it does not
 
     @abstractmethod
     def append(self, key: Tensor, value: Tensor, bias: Tensor | None = None, order: Tensor | None = None) -> None:

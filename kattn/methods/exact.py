@@ -17,7 +17,7 @@ from kattn.methods.history import Row, Step, after_held, by_causal_row
 from kattn.methods.state import CausalState
 from kattn.ops.attend import attend
 from kattn.ops.masks import mask_to_bias, real_first, take_tokens
-from kattn.runtime import can_branch, eager, needs_grad
+from kattn.runtime import can_branch, eager
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _is_for_kernels(call: Call) -> bool:
     if call.extras.attn_mask is not None or call.extras.dropout_p or not can_branch(call.query):
         return False
     tensors, chosen = (call.query, call.key, call.value), backends.current()
-    if chosen == "auto" and (call.query.dtype != torch.float32 or needs_grad(*tensors)):
+    if chosen == "auto" and call.query.dtype != torch.float32:
         return False
     return chosen in ("auto", "numba") and numba.supports("attend", *tensors, asked=chosen == "numba")
 

@@ -95,7 +95,7 @@ def _attend_backward(
     backend: str,
     wanted: list[bool],
 ) -> list[Tensor]:
-    kernels = backends.find("attend", backend, query, key, value, is_causal=is_causal, is_backward=True)
+    kernels = backends.find("attend", backend, query, key, value, is_causal=is_causal)
     return kernels.backward(query, key, value, bias, out, lse, grad_out, grad_lse, scale, is_causal, wanted)
 
 

@@ -64,7 +64,7 @@ def _banded_backward(
     scale: float,
     backend: str,
 ) -> list[Tensor]:
-    kernels = backends.find("banded", backend, query, key, value, is_backward=True)
+    kernels = backends.find("banded", backend, query, key, value)
     return kernels.backward(query, key, value, bias, start, stop, out, lse, grad_out, grad_lse, width, first, scale)
 
 

@@ -1,7 +1,7 @@
 """Equal clusters of keys, and attention that sees each either exactly or as a landmark. All for one row."""
 
-import importlib
 import math
+import sys
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kattn import backends
 from kattn.backends.index import Index, Metric, Routing, Summary, Table
-from kattn.backends.torch import clusters as plain
 from kattn.ops.attend import attend, merge
 from kattn.ops.banded import banded
 from kattn.runtime import needs_grad, widen
@@ -17,12 +16,12 @@ from kattn.runtime import needs_grad, widen
 
 def table_type(query: Tensor, key: Tensor, value: Tensor) -> Any:
     """The kind of `Table` for these tokens. The backend that it belongs to then does all the work on it."""
-    is_backward = needs_grad(query, key, value)
-    return backends.find("clusters", backends.current(), query, key, value, is_backward=is_backward).Table
+    primitive = "training" if needs_grad(query, key, value) else "clusters"
+    return backends.find(primitive, backends.current(), query, key, value).Table
 
 
 def _kernels(table: Table) -> Any:
-    return importlib.import_module(type(table).__module__.replace(".tables", ".clusters"))
+    return sys.modules[table.kernels]
 
 
 def cluster(key: Tensor, value: Tensor, metric: Metric, like: Table) -> tuple[Tensor, Summary]:
@@ -48,7 +47,7 @@ def attend_clusters(
     Query i also sees the keys of `near` below stops[i], which never falls. By default the queries are the last tokens
     of `near`, unless it is empty. No query affects another's output.
     """
-    if not isinstance(near, plain.Table):
+    if near.rounds:
         return _kernels(near).attend(query, near, far, routing, out, scale, stops)
     query, parts, counts = widen(query)[None], [], out.new_zeros(out.shape[:2])
     if near.length:
@@ -69,7 +68,9 @@ def attend_clusters(
             thresholds = thresholds.expand(heads, out.shape[1]).repeat(1, group)
             homes = None if homes is None else homes.repeat(1, group, 1)
             rows = (query * scale).reshape(heads, -1, query.shape[3])
-            found, lse, counts = plain.attend_far(rows, lse.reshape(heads, -1), far, thresholds, most, homes)
-            parts.append((found.view(1, *out.shape), lse.view(query.shape[:3])))
+            found, lse, counts = _kernels(near).attend_far(
+                rows, lse.reshape(heads, -1), far, Routing(thresholds, most, homes)
+            )
+            parts.append((found.view(1, *out.shape), lse.reshape(query.shape[:3])))
     out.copy_((merge(*parts) if len(parts) > 1 else parts[0])[0][0])
-    return counts.view(out.shape[:2])
+    return counts.reshape(out.shape[:2])

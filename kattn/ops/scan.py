@@ -52,7 +52,9 @@ def _scan_forward(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    kernels = backends.find("scan", backend, query, key, value, has_fixed_projections=projections.shape[1] > 0)
+    kernels = backends.find(
+        "scan", backend, query, key, value, learns_projections=False, is_explicit=projections.shape[1] == 0
+    )
     return kernels.forward(query, key, value, projections, bias, summary, weight, scale)
 
 
@@ -79,7 +81,7 @@ def _scan_backward(
     scale: float,
     backend: str,
 ) -> list[Tensor]:
-    facts = {"has_fixed_projections": projections.shape[1] > 0 and not learn_projections, "is_backward": True}
+    facts = {"learns_projections": learn_projections, "is_explicit": projections.shape[1] == 0}
     inputs = (query, key, value, projections, bias, summary, weight)
     kernels = backends.find("scan", backend, query, key, value, **facts)
     return kernels.backward(*inputs, out, lse, grad_out, grad_lse, learn_projections, scale)

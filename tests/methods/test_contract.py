@@ -63,7 +63,11 @@ def backends(method):
     """Short inputs reach Numba only under Refined, unless it is asked for."""
     if isinstance(method, kattn.Refined):
         return ["numba", "torch"]
-    return ["auto", *["numba"] * (method in WITH_FORMULA[:4]), *["triton"] * (ON_CUDA and method in WITH_FORMULA[1:4])]
+    return [
+        "auto",
+        *["numba"] * (method in WITH_FORMULA[:5] or method in WITH_FORMULA[-1:]),
+        *["triton"] * (ON_CUDA and method in WITH_FORMULA[1:4]),
+    ]
 
 
 def over(cases):

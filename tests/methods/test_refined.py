@@ -71,7 +71,8 @@ def test_equals_the_reference(method, length, topics, causal, backend, device):
 
 
 @both_directions
-def test_gradients_equal_the_references(causal):
+@every_backend
+def test_gradients_equal_the_references(causal, backend):
     tensors, method = clustered(500, batch=1, heads=1, noise=0.3), kattn.Refined(budget=70, chunk=128)
     ours = with_gradients(lambda *x: kattn.attention(*x, method, is_causal=causal), tensors)
     for found, expected in zip(ours, with_gradients(lambda *x: reference(*x, method, causal), tensors)):

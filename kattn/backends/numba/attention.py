@@ -28,7 +28,7 @@ from kattn.runtime import LOG2E
 _STRETCH = 2**17  # words of queries and sums that a task keeps in the L2 cache
 _TILE_SCRATCH = (2 * LINE + 2 * WIDTH) * ROWS + 3 * 256  # logits, weights, partial sums; a query, zeros, factors
 _AHEAD = 6  # tokens; a processor does not foresee rows that lie far apart
-_NO_INDEX = Far(NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, 0, 0.0, 0, 0, 0, 0, NO_ROWS)
+_NO_INDEX = Far(NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, 0, 0.0, 0, 0, 0, 0, NO_ROWS, NO_ROWS, NO_ROWS)
 
 
 class Near(NamedTuple):
@@ -51,7 +51,7 @@ class Work(NamedTuple):
 
 
 def attend(
-    query: Tensor, table: Table, near: Near, scale: float, out: Tensor, notes: Tensor | None, far: Far = _NO_INDEX
+    query: Tensor, table: Table, near: Near, scale: float, out: Tensor | None, notes: Tensor, far: Far = _NO_INDEX
 ) -> None:
     """For `query` [H, L, D], fills `out` [H, L, Dv], and `notes` [H, L, 2] with each log-sum-exp and count of clusters.
 
@@ -66,8 +66,8 @@ def attend(
     stretch = -(-tokens // parts)
     room, marks = padded(stretch * group + ROWS), padded(far.landmarks.length)
     scratch = room * (layout.depth + layout.width + marks // WIDTH + 9) + (ROWS + 1) * marks + _TILE_SCRATCH + 4 * WIDTH
-    work = heads * max(group * tokens, ROWS) * (near.blocks.length + far.members.length) * layout.width
-    results = (rows(out), NO_ROWS if notes is None else rows(notes))
+    work = heads * max(group * tokens, ROWS) * (near.blocks.length + marks + far.members.length) * layout.width
+    results = (NO_ROWS if out is None else rows(out), rows(notes))
     sizes = Work(heads, group, tokens, stretch, room)
     _attend(heads * parts, work, scratch, layout, sizes, rows(query), scale, near, far, rows(table.centres), *results)
 
@@ -152,7 +152,7 @@ def _attend(
             return
         head, begin = task % work.heads, (parts - 1 - task // work.heads) * work.stretch  # the longest first
         count = min(work.stretch, work.tokens - begin) * group
-        is_exact = far.most >= far.landmarks.length
+        is_exact = far.most >= far.landmarks.length and not far.routes.address
         for row in range(count + ROWS):  # with spare rows, to fill tiles
             real = min(row, count - 1)
             token = begin + real // group
@@ -179,6 +179,12 @@ def _attend(
             sums.ahead[0] = layout.size
             for tile in range(0, count, ROWS):
                 attend_landmarks(layout, sums, routes, far, head, numbers + tile, tokens)
+            if far.routes.address:
+                for word in range(marks // WIDTH):
+                    bits = ints(far.routes.address) + (head * far.routes.head_stride + word * far.routes.stride + begin)
+                    for row in range(count):
+                        bits[row] = routes.bits[word * routes.stride + row]
+                continue
             attend_members(layout, sums, routes, far, head, count)
         for row in range(count):
             own, token, weight = head * group + row % group, begin + row // group, sums.totals[row]
@@ -187,6 +193,5 @@ def _attend(
             for d in range(0, out.width, WIDTH):
                 x = load(sums.outs + (row * layout.width + d)) * share + load(row_of(centres, head, 1) + d)
                 store_first(row_of(out, own, token) + d, x, out.width - d)
-            if notes.address:
-                row_of(notes, own, token)[0] = (sums.levels[row] + np.log2(weight)) / LOG2E
-                row_of(notes, own, token)[1] = routes.counts[row]
+            row_of(notes, own, token)[0] = (sums.levels[row] + np.log2(weight)) / LOG2E
+            row_of(notes, own, token)[1] = routes.counts[row]

@@ -2,9 +2,14 @@
 
 from torch import Tensor
 
-from kattn.backends.numba.attend import by_row
-from kattn.backends.numba.attention import Near
-from kattn.backends.numba.tables import Table
+from kattn.backends.numba.attend import Reach, backward_by_rows, forward_by_rows
+from kattn.backends.numba.gradients import Pattern
+
+
+def _reach(start: Tensor, stop: Tensor, key: Tensor, first: int) -> tuple[Reach, bool]:
+    start, stop = (x.clamp(0, key.shape[2]).int().contiguous() for x in (start, stop))
+    is_shared = all(x.equal(x[:1].expand_as(x)) for x in (start, stop))
+    return lambda b: Pattern(starts=start[b].data_ptr(), stops=stop[b].data_ptr(), first=first), is_shared
 
 
 def forward(
@@ -18,9 +23,23 @@ def forward(
     first: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    start, stop = (x.clamp(0, key.shape[2]).int().contiguous() for x in (start, stop))
+    return forward_by_rows(query, key, value, bias, scale, *_reach(start, stop, key, first))
 
-    def reach(b: int, table: Table) -> Near:
-        return Near(table.blocks, start[b].data_ptr(), stop[b].data_ptr(), 0, 0, first)
 
-    return by_row(query, key, value, bias, scale, reach)
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    start: Tensor,
+    stop: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    width: int,
+    first: int,
+    scale: float,
+) -> list[Tensor]:
+    queries = (query, out, lse, grad_out, grad_lse)
+    return backward_by_rows(queries, key, value, bias, scale, *_reach(start, stop, key, first))[:3]

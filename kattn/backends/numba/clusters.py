@@ -1,4 +1,4 @@
-"""`cluster` and `attend_clusters`."""
+"""`cluster` and `attend_clusters`, without gradients."""
 
 from typing import Any
 
@@ -12,34 +12,38 @@ from kattn.backends.numba.tables import Table as Table
 from kattn.backends.numba.tree import cluster as cluster
 
 
-def attend(
+def attend(*arguments: Any) -> Tensor:
+    return attend_noted(*arguments)[..., 1]
+
+
+def attend_noted(
     query: Tensor,
     near: Table,
     index: Any,
     routing: Routing | None,
-    out: Tensor,
+    out: Tensor | None,
     scale: float,
     stops: Tensor | None,
+    other_lse: Tensor | None = None,
+    routes: Tensor | None = None,
 ) -> Tensor:
-    notes, step = out.new_empty(*query.shape[:2], 2), int(near.length > 0)
+    """Returns each query's log-sum-exp and count of clusters.
+
+    For ungrouped heads, `other_lse` [N, Lq] is the weight of keys attended elsewhere, and `routes` [N, words, Lq] asks
+    for a bit for each chosen cluster in place of an output.
+    """
+    notes, step = near.words.new_empty(*query.shape[:2], 2), int(near.length > 0)
     stops = None if stops is None else stops.int().contiguous()
     first_stop = near.length - step * (query.shape[1] - 1)
     reach = attention.Near(near.blocks, 0, 0 if stops is None else stops.data_ptr(), first_stop, step, 0)
     if index is None or routing is None:
         attention.attend(query, near, reach, scale, out, notes)
-    else:
-        thresholds, most, homes = routing
-        thresholds, risk = dense(thresholds), dense(index.risk).contiguous()
-        tables = (index.members.blocks, index.landmarks.blocks, index.gauge.blocks)
-        strides = thresholds.stride(0), thresholds.stride(1) if thresholds.shape[1] > 1 else 0
-        far = Far(
-            *tables,
-            risk.data_ptr(),
-            index.strange,
-            thresholds.data_ptr(),
-            *strides,
-            most,
-            NO_ROWS if homes is None else rows(homes),
-        )
-        attention.attend(query, near, reach, scale, out, notes, far)
-    return notes[..., 1]
+        return notes
+    thresholds, risk = dense(routing.thresholds), dense(index.risk).contiguous()
+    other_lse = None if other_lse is None else dense(other_lse)[..., None]
+    tables = (index.members.blocks, index.landmarks.blocks, index.gauge.blocks)
+    strides = thresholds.stride(0), thresholds.stride(1) if thresholds.shape[1] > 1 else 0
+    optional = (NO_ROWS if x is None else rows(x) for x in (routing.homes, other_lse, routes))
+    far = Far(*tables, risk.data_ptr(), index.strange, thresholds.data_ptr(), *strides, routing.most, *optional)
+    attention.attend(query, near, reach, scale, out, notes, far)
+    return notes

@@ -18,8 +18,19 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}  # 
 _WORTH_A_THREAD = 2**19  # multiply-adds
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
-function = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
-inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+def _helper(**options: Any) -> Callable[[Any], Any]:
+    def decorate(fn: Any) -> Any:
+        dispatcher = numba.njit(no_cpython_wrapper=True, **_OPTIONS, **options)(fn)
+        template = dispatcher.get_call_template
+        # Numba would compile it again for each constant that it is called with.
+        dispatcher.get_call_template = lambda args, named: template(tuple(map(numba.types.unliteral, args)), named)
+        return dispatcher
+
+    return decorate
+
+
+function, inlined = _helper(), _helper(forceinline=True)
 
 
 class Rows(NamedTuple):

@@ -27,6 +27,7 @@ _FEATURES = (binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is
 )
 # ROWS × _VECTORS sums, their operands and a broadcast must fit the register file.
 LANES, ROWS, _VECTORS = (16, 8, 2) if "+avx512bw" in _FEATURES else (8, 6, 2) if "+avx2" in _FEATURES else (4, 6, 4)
+BAND = 8 if ROWS == 8 else 4  # rows where they must divide 32
 # Multiplies pairs of int16 and adds each pair: twice fp32's products an instruction. With VNNI, LLVM fuses the sum.
 PAIR_DOT = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}.get(LANES)
 
@@ -52,7 +53,7 @@ def _row_numbers(b: Any, rows: Any) -> list[Any]:
 
 def _product(b: Any, is_narrow: bool, lefts: list[Any], right: Any, loops: tuple[Any, ...], finish: Any) -> None:
     """Σ over runs and their steps of left[r][run · steps + step] × right[run · run_stride + step · stride :]."""
-    runs, run_stride, steps, stride, ahead = loops
+    runs, run_stride, steps, stride, ahead, *along = loops
     kind = _INTS if is_narrow else _FLOATS
     for column in range(0, WIDTH, LANES * _VECTORS):
         sums = [[cgutils.alloca_once(b, kind) for _ in range(_VECTORS)] for _ in lefts]
@@ -63,8 +64,9 @@ def _product(b: Any, is_narrow: bool, lefts: list[Any], right: Any, loops: tuple
             columns = [_load(b, line, column + c * LANES) for c in range(_VECTORS)]
             for offset in range(-(-column // 16) * 16, column + LANES * _VECTORS, 16) if ahead is not None else ():
                 fetch_line(b, b.gep(line, [b.add(ahead, _INDEX(offset))]))
+            place = b.mul(step.index, along[0]) if along else b.add(b.mul(run.index, steps), step.index)
             for left, row in zip(lefts, sums):
-                x = broadcast(b, b.load(b.gep(left, [b.add(b.mul(run.index, steps), step.index)])), LANES)
+                x = broadcast(b, b.load(b.gep(left, [place])), LANES)
                 for y, total in zip(columns, row):
                     if is_narrow:
                         pairs = call(b, str(PAIR_DOT), _INTS, b.bitcast(x, _PAIRS), b.bitcast(y, _PAIRS))
@@ -132,6 +134,36 @@ def scatter_product(b: Any, out: Any, rows: Any, out_stride: Any, factors: Any, 
         b.store(_multiply_add(b, x, factor, _load(b, row, column)), _at(b, row, column), align=4)
 
     _either(b, is_narrow, lefts, right, tuple(loops), finish)
+
+
+@builtin(types.none, None, None, None, _N, _N, _N, _N, types.boolean)
+def strided_product(
+    b: Any, out: Any, left: Any, right: Any, stride: Any, across: Any, along: Any, steps: Any, add: Any
+) -> None:
+    """out[r] (+)= Σ_s left[r · across + s · along] × right[s] for BAND rows, in fp32. Both have rows `stride` apart."""
+
+    def finish(r: int, column: int, x: Any) -> None:
+        row = b.gep(out, [b.mul(stride, _INDEX(r))])
+        b.store(b.fadd(x, b.select(add, _load(b, row, column), constant(0.0, _FLOATS))), _at(b, row, column), align=4)
+
+    lefts = [b.gep(left, [b.mul(across, _INDEX(r))]) for r in range(BAND)]
+    _product(b, False, lefts, right, (_INDEX(1), _INDEX(0), steps, stride, None, along), finish)
+
+
+@builtin(types.none, None, None, _N)
+def transpose_square(b: Any, target: Any, source: Any, stride: Any) -> None:
+    """[32, 32] from the same with rows `stride` apart, a square of registers at a time."""
+    lanes, count = LANES, _INDEX(WIDTH // LANES)
+    masks = [ir.Constant(_INTS, [start + i // 2 + i % 2 * lanes for i in range(lanes)]) for start in (0, lanes // 2)]
+    with cgutils.for_range(b, count) as down, cgutils.for_range(b, count) as right:
+        row, column = (b.mul(loop.index, _INDEX(lanes)) for loop in (down, right))
+        parts = [
+            _load(b, b.gep(source, [b.add(b.mul(b.add(row, _INDEX(r)), stride), column)]), 0) for r in range(lanes)
+        ]
+        for _ in range(lanes.bit_length() - 1):  # perfect shuffles
+            parts = [b.shuffle_vector(x, y, mask) for x, y in zip(parts, parts[lanes // 2 :]) for mask in masks]
+        for r, x in enumerate(parts):
+            b.store(x, _at(b, b.gep(target, [b.add(b.mul(column, _INDEX(WIDTH)), row)]), r * WIDTH), align=4)
 
 
 def _reduce_rows(b: Any, p: Any, combine: Any) -> Any:

@@ -9,7 +9,7 @@ from kattn.backends.index import FAVOURED
 from kattn.backends.numba.launching import Rows, function, inlined
 from kattn.backends.numba.products import ROWS
 from kattn.backends.numba.softmax import LINE, Sums, raise_level, score, score_blocks, weigh, weigh_blocks
-from kattn.backends.numba.tables import Blocks, Layout, blocks_of
+from kattn.backends.numba.tables import Blocks, Layout, blocks_of, row_of
 from kattn.backends.numba.vectors import (
     WIDTH,
     count_bits,
@@ -47,6 +47,8 @@ class Far(NamedTuple):
     threshold_stride: int
     most: int  # clusters for a query
     homes: Rows
+    other_lse: Rows
+    routes: Rows  # if it has an address, they are written there and nothing is attended
 
 
 class Routes(NamedTuple):
@@ -117,11 +119,10 @@ def attend_landmarks(layout: Layout, sums: Sums, routes: Routes, far: Far, head:
         homes = ints(far.homes.address) + (head * far.homes.head_stride + tokens[row] * far.homes.stride)
         for j in range(far.homes.width - 1, -1, -1):
             routes.scores[homes[j]] = sums.levels[row] + np.float32(FAVOURED - j)
-        cut = (
-            threshold_of(far, head, tokens[row]) * np.float32(LOG2E)
-            + sums.levels[row]
-            + np.log2(sums.totals[row] + total(weight))
-        )
+        estimate = sums.levels[row] + np.log2(sums.totals[row] + total(weight))
+        if far.other_lse.address:
+            estimate = np.logaddexp2(estimate, row_of(far.other_lse, head, tokens[row])[0] * np.float32(LOG2E))
+        cut = threshold_of(far, head, tokens[row]) * np.float32(LOG2E) + estimate
         cut = np.float32(-math.inf) if u > far.strange else cut
         if far.most < count and _count_above(routes.scores, stride, cut) > far.most:
             cut = cut_for(routes.scores, stride, far.most, max(cut, sums.levels[row] - np.float32(1000)))
@@ -132,7 +133,8 @@ def attend_landmarks(layout: Layout, sums: Sums, routes: Routes, far: Far, head:
             chosen += count_bits(lanes)
             store(logits + b * WIDTH, where(lanes, -math.inf, load(logits + b * WIDTH)))
         routes.counts[row] = chosen
-    weigh_blocks(layout, sums, rows, marks, blocks, routes.logits, stride)
+    if not far.routes.address:
+        weigh_blocks(layout, sums, rows, marks, blocks, routes.logits, stride)
 
 
 @inlined

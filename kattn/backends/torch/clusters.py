@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.backends import index
-from kattn.backends.index import CLUSTER, FAVOURED, TREE_SAMPLE, TREE_STEPS, Index, Metric, Summary
+from kattn.backends.index import CLUSTER, FAVOURED, TREE_SAMPLE, TREE_STEPS, Index, Metric, Routing, Summary
 from kattn.runtime import add_rows, recomputed, spans, tile_elements, widen
 
 _HEIGHT = 16  # queries that meet a cluster in one tile
@@ -19,7 +19,7 @@ _MOST_PIECES = 32
 class Table(index.Table):
     """A list of pieces, so that a backward pass keeps each once, however many calls have read it."""
 
-    price, fewest = 4.0, 3072
+    kernels, price, fewest, unclustered = __name__, 4.0, 3072, 3072
 
     def __init__(self, key: Tensor, value: Tensor, centres: object = None) -> None:
         self.sizes, self.length = [key.shape[2], value.shape[2], 1], 0
@@ -53,28 +53,35 @@ class Table(index.Table):
 
 
 def _rows(x: Tensor, order: Tensor) -> Tensor:
-    return x.gather(1, order[..., None].expand(-1, -1, x.shape[2]))
+    places = order + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
+    return x.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, order.shape)
 
 
 def _blocks(x: Tensor, fill: float = 0.0) -> Tensor:
-    return F.pad(x, (0, 0, 0, -x.shape[1] % CLUSTER), value=fill).unflatten(1, (-1, CLUSTER))
+    spare = -x.shape[1] % CLUSTER
+    return (F.pad(x, (0, 0, 0, spare), value=fill) if spare else x).unflatten(1, (-1, CLUSTER))
 
 
 def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary]:
-    key, value = widen(key), widen(value)
-    shaped = key @ metric.root
     with torch.no_grad():
-        order = _tree_order(torch.cat([shaped, value * metric.value_weight[:, None, None]], 2))
+        order = _tree_order(torch.cat([widen(key) @ metric.root, widen(value) * metric.value_weight[:, None, None]], 2))
+    return order, summarise(key, value, metric, order)
+
+
+def summarise(key: Tensor, value: Tensor, metric: Metric, order: Tensor) -> Summary:
+    key, value = widen(key), widen(value)
     real = _blocks(torch.ones_like(key[:1, :, :1]))[..., 0]
-    key, value, shaped = (_blocks(_rows(x, order)) for x in (key, value, shaped))
-    logits = (key @ metric.mean[:, None, :, None])[..., 0] + real.log()
+    key, value = (_blocks(_rows(x, order)) for x in (key, value))
+    logits = (key.flatten(1, 2) @ metric.mean[..., None]).view(key.shape[:3]) + real.log()
     weights = logits.softmax(2)
-    keys, values, centres = ((weights[:, :, None] @ x)[:, :, 0] for x in (key, value, shaped))
-    variances = (shaped - centres[:, :, None]).square().sum(3) * real
-    distances = (value - metric.value_mean[:, None, None]).square().sum(3) * real
+    keys, values = ((weights[..., None] * x).sum(2) for x in (key, value))
+    offsets = (key - keys[:, :, None]).flatten(1, 2) @ metric.root
+    variances = torch.linalg.vecdot(offsets, offsets).view_as(logits) * real
     bias = logits.logsumexp(2) - (keys @ metric.mean[..., None])[..., 0]
-    figures = (variances * weights).sum(2), variances.sum(2) / real.sum(2), variances.amax(2)
-    return order, Summary(keys, values, bias, *figures, distances.sum(2) / real.sum(2))
+    with torch.no_grad():
+        distances = (value - metric.value_mean[:, None, None]).norm(dim=3).square() * real
+        figures = variances.sum(2) / real.sum(2), variances.amax(2), distances.sum(2) / real.sum(2)
+    return Summary(keys, values, bias, (variances * weights).sum(2), *figures)
 
 
 def _tree_order(points: Tensor) -> Tensor:
@@ -111,9 +118,7 @@ def _halved(points: Tensor, left: int) -> Tensor:
     return is_upper(points, direction, left).argsort(dim=2, stable=True)
 
 
-def attend_far(
-    query: Tensor, near_lse: Tensor, far: Index, thresholds: Tensor, most: int, homes: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def attend_far(query: Tensor, near_lse: Tensor, far: Index, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     """For scaled queries [N, Lq, D]: the output, its log-sum-exp, and how many clusters each saw exactly.
 
     A backward pass works the routes out again, since all of them together are quadratic in the length.
@@ -121,7 +126,7 @@ def attend_far(
     tables: Any = (far.gauge, far.landmarks, far.members)
     pieces, widths, count = [piece for table in tables for piece in table.pieces], tables[0].sizes, far.landmarks.length
     lengths = [table.length for table in tables]
-    risk, strange = far.risk, far.strange
+    risk, strange, (thresholds, most, homes) = far.risk, far.strange, routing
     homes = query.new_empty(*query.shape[:2], 0, dtype=torch.long) if homes is None else homes.long()
 
     def run(heads: slice, query: Tensor, near_lse: Tensor, thresholds: Tensor, homes: Tensor, *pieces: Tensor) -> Any:

@@ -19,4 +19,4 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, **facts:
         return False
     if primitive == "attend":
         return not facts["is_causal"]
-    return primitive == "scan" and facts["has_fixed_projections"]
+    return primitive == "scan" and not facts["learns_projections"] and not facts["is_explicit"]

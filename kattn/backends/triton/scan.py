@@ -1,12 +1,10 @@
 """The causal FAVOR+ scan. Features are computed in registers and never written to memory.
 
-One sweep serves the forward pass and both halves of the backward pass. Its *readers* attend, through features, to
-the *writers* at or before them: queries to keys, or for the keys' gradients, in reverse, keys to queries. Each program
-takes one block of features and one part of the sequence, starting from the sum of the parts before it.
+Each program of a sweep takes one block of features and one part of the sequence, starting from the sum of the parts
+before it.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -14,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kattn import runtime
+from kattn.backends.sweeps import Scan, Side
 from kattn.backends.triton.attend import baselines
 from kattn.backends.triton.common import (
     DTYPES,
@@ -36,18 +35,10 @@ _HEADROOM = tl.constexpr(runtime.HEADROOM)
 _SIZES = ["heads", "length", "features", "part"]
 
 
-class _Side(NamedTuple):
-    """Tokens in one role. Each has a vector and a scalar, which together extend a value by one column."""
-
-    tokens: Tensor  # [B, H or Hkv, L, D]
-    bias: Tensor  # [B, H or Hkv, L]: added to its log-features
-    vectors: Tensor  # [B, H or Hkv, L, Dv]
-    scalars: Tensor  # [B, H or Hkv, L]
-
-    def pack(self, heads: int) -> tuple[Any, ...]:
-        """Four tensors with their strides, then how many query heads share each head. Flat, as Triton needs."""
-        bias, scalars = ((x, *x.stride()) for x in (self.bias, self.scalars))
-        return *strided(self.tokens), *bias, *strided(self.vectors), *scalars, heads // self.tokens.shape[1]
+def _packed(side: Side, heads: int) -> tuple[Any, ...]:
+    """Four tensors with their strides, then how many query heads share each head. Flat, as Triton needs."""
+    bias, scalars = ((x, *x.stride()) for x in (side.bias, side.scalars))
+    return *strided(side.tokens), *bias, *strided(side.vectors), *scalars, heads // side.tokens.shape[1]
 
 
 @triton.jit
@@ -261,15 +252,12 @@ def _sweep(
             start += kept
 
 
-class _Scan:
+class _Scan(Scan):
     def __init__(
         self, query: Tensor, key: Tensor, value: Tensor, projections: Tensor, bias: Tensor, scale: float
     ) -> None:
-        self.query, self.root, self.projections = query, math.sqrt(scale), projections.to(query.dtype).contiguous()
-        norms = torch.linalg.vector_norm(key, dim=-1, dtype=torch.float32)
-        self.keys = _Side(
-            key, torch.addcmul(bias, norms, norms, value=-scale / 2), value, norms.new_ones(()).expand_as(norms)
-        )
+        super().__init__(query, key, value, projections, bias, scale)
+        self.weights = projections.to(query.dtype).contiguous()
         (batch, heads, length, dim), features, width = query.shape, len(projections), value.shape[3]
         narrow = max(dim, width) <= (32 if before_hopper() else 64)
         roomy = narrow and query.dtype == torch.bfloat16
@@ -296,82 +284,40 @@ class _Scan:
         """One result for each block of features."""
         return self.query.new_empty(self.blocks, *self.query.shape[:3], *width, dtype=dtype)
 
-    def carried(self, summary: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-        """The past as a state for each query head: sums, total and level."""
-        seen, group = weight > -math.inf, self.query.shape[1] // weight.shape[1]
-        state = (summary * seen[..., None], seen.float(), (weight * runtime.LOG2E).clamp(min=FLOOR.value))
-        return tuple(x.contiguous() if group == 1 else x.repeat_interleave(group, 1) for x in state)
+    def attend(self, queries: Side, carried: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        outs, lses = self.buffer(carried[0].shape[3]), self.buffer(dtype=torch.float32)
+        self.run(queries, self.keys, carried, (outs, lses, outs), False, False)
+        return merge_parts(outs, lses, self.query.dtype)
+
+    def gradients(self, readers: Side, writers: Side, carried: tuple[Tensor, ...], reverse: bool) -> tuple[Tensor, ...]:
+        tokens, vectors = self.buffer(self.query.shape[3]), self.buffer(carried[0].shape[3])
+        self.run(readers, writers, carried, (vectors, carried[1], tokens), reverse, True)
+        return (tokens.sum(0), vectors.sum(0)) if reverse else (tokens.sum(0),)
+
+    def baselines(self, out: Tensor, grad_out: Tensor, grad_lse: Tensor) -> Tensor:
+        return baselines(out, grad_out, grad_lse, self.query.dtype)
 
     def run(
-        self, readers: _Side, writers: _Side, carried: tuple[Tensor, ...], results: tuple[Tensor, ...], *modes: bool
+        self, readers: Side, writers: Side, carried: tuple[Tensor, ...], results: tuple[Tensor, ...], *modes: bool
     ) -> None:
         """`modes` are REVERSE and GRADIENTS. `carried` ends as the state after the last writer."""
         heads, width = self.query.shape[1], carried[0].shape[3]
         states = tuple(x.new_empty(self.grid[1], *x.shape) for x in carried)
-        packed, count = writers.pack(heads), carried[1].numel()
-        _summarise[self.grid](packed, self.projections, states, self.root, *self.arguments, modes[0])
+        packed, count = _packed(writers, heads), carried[1].numel()
+        _summarise[self.grid](packed, self.weights, states, self.root, *self.arguments, modes[0])
         _accumulate[(ceil_div(count, 8),)](states, carried, self.grid[1], count, width, padded(width))
         _sweep[self.grid](
-            readers.pack(heads), packed, self.projections, states, *results, self.root, *self.arguments, *modes
+            _packed(readers, heads), packed, self.weights, states, *results, self.root, *self.arguments, *modes
         )
 
 
-def forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    projections: Tensor,
-    bias: Tensor,
-    summary: Tensor,
-    weight: Tensor,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    scan = _Scan(query, key, value, projections, bias, scale)
-    outs, lses = scan.buffer(value.shape[3]), scan.buffer(dtype=torch.float32)
-    zeros = bias.new_zeros(()).expand(query.shape[:3])
+def forward(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    key, value, projections, bias, summary, weight, scale = rest
     with on_device(query):
-        scan.run(
-            _Side(query, zeros, query, zeros),
-            scan.keys,
-            scan.carried(summary, weight),
-            (outs, lses, outs),
-            False,
-            False,
-        )
-        return merge_parts(outs, lses, query.dtype)
+        return _Scan(query, key, value, projections, bias, scale).forward(summary, weight)
 
 
-def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    projections: Tensor,
-    bias: Tensor,
-    summary: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor,
-    learn_projections: bool,
-    scale: float,
-) -> list[Tensor]:
-    """Gradients of query, key, value, summary and weight, and zeros for the projections."""
-    scan = _Scan(query, key, value, projections, bias, scale)
-
-    def by_key_head(x: Tensor) -> Tensor:
-        return x if x.shape[1] == key.shape[1] else x.unflatten(1, (key.shape[1], -1)).sum(2)
-
+def backward(query: Tensor, *rest: Any) -> list[Tensor]:
+    key, value, projections, bias, *saved, _, scale = rest
     with on_device(query):
-        scalars = baselines(out, grad_out, grad_lse, query.dtype).neg_()
-        queries = _Side(query, torch.where(lse == -math.inf, lse, -lse), grad_out, scalars)
-        of_tokens, of_values = scan.buffer(query.shape[3]), scan.buffer(value.shape[3])
-        scan.run(queries, scan.keys, scan.carried(summary, weight), (of_values, lse, of_tokens), False, True)
-        grad_query = of_tokens.sum(0)
-        sums, total, level = later = scan.carried(summary, torch.full_like(weight, -math.inf))
-        scan.run(scan.keys, queries, later, (of_values, lse, of_tokens), True, True)
-    share = (level / runtime.LOG2E + weight.repeat_interleave(query.shape[1] // key.shape[1], 1)).exp()
-    grad_summary = by_key_head(sums * share[..., None])
-    grad_weight = (grad_summary * summary).sum(-1) + by_key_head(total * share)
-    grad_key, grad_value = by_key_head(of_tokens.sum(0)), by_key_head(of_values.sum(0))
-    return [grad_query, grad_key, grad_value, torch.zeros_like(projections), grad_summary, grad_weight]
+        return _Scan(query, key, value, projections, bias, scale).backward(*saved)

@@ -80,7 +80,7 @@ class Refined(Remembering):
 
     def new_row(self, kind: Any, step: Step) -> Row:
         exact = self.plain_length(step.query)
-        exact = max(exact, kind.fewest) if self._falls_back and not kind.rounds else exact
+        exact = max(exact, kind.unclustered) if self._falls_back else exact
         return Past(kind(step.key, step.value), self, exact, len(step.query) // len(step.key))
 
     @eager
