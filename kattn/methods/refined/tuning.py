@@ -15,8 +15,8 @@ OVERLAP = 8  # a causal chunk stays exact for this fraction of the next
 
 # How far a member's logit may stand above its landmark's, for a query as unusual as u. With d the deviation within
 # the cluster and m that of its farthest member: u (SLOPE d + STEEP max(m - KNEE, 0) - SLACK) + u² (BEND d + ALARM).
-SLOPE, SLACK, BEND, ALARM = 1.1, 0.5, 0.5, 0.3
-STEEP, KNEE = 1.3, 2.6  # heads that look up one token have wide clusters, and their queries line up with a member
+SLOPE, SLACK, BEND, ALARM = 1.0, 0.5, 0.5, 0.3
+STEEP, KNEE = 1.6, 2.3  # heads that look up one token have wide clusters, and their queries line up with a member
 STRAY = 0.25  # how far d leans from the mean member to the farthest
 TIGHT = 0.7  # below this d, a landmark's error shrinks with it
 RARITY, RARITY_RIDGE = 0.15, 0.02  # the part of u that comes from directions that few queries use
@@ -27,7 +27,7 @@ STRANGE = 2.0  # a query more unusual than this is exact
 OUTLIER, REACH = 10.0, 8.0  # a member this far out, in a typical cluster's variances, adds its distance to the slope
 
 # Thresholds, as multiples of the tolerance times the size of a head's output
-CEILING, CAUSAL_CEILING = 1.5, 1.0  # probes see the mean error; these hold the worst queries'
+CEILING, CAUSAL_CEILING = 1.6, 0.7  # probes see the mean error; these hold the worst queries'
 RUNGS, RUNG = 4, 3.0  # thresholds tried, and the ratio between them
 PROBES, CAUSAL_PROBES = 48, 8  # queries for a key head; positions for a causal chunk
 MEMORY = 0.7  # of earlier chunks' probes
