@@ -7,12 +7,14 @@ import argparse
 import sys
 
 import torch
-from bench import activations, decoding, distilled, kernels, listops, options, sweep, synthetic, training, worst_cases
+from bench import activations, cache, decoding, distilled, exact, kernels, listops, options, sweep, synthetic, training, worst_cases
 
 SUITES = {
     "synthetic": synthetic,
     "sweep": sweep,
     "activations": activations,
+    "exact": exact,
+    "cache": cache,
     "worst-cases": worst_cases,
     "training": training,
     "listops": listops,
