@@ -47,6 +47,15 @@ def test_measure_prints_a_table_and_writes_files(tmp_path, capsys):
     assert len(list((tmp_path / "plots").glob("*.png"))) == 3
 
 
+def test_measure_takes_documents_tasks_and_decoding(capsys):
+    options = ["--tasks", "keys", "--task-lengths", "200", "--decode", "4", "--documents", "2"]
+    report = measured("llama", "--length", "300", *options)
+    assert len({document["perplexity"] for document in report["documents"]["stock"]}) == 2
+    assert {(answer["task"], answer["length"]) for answer in report["answers"]} == {("keys", 200)}
+    assert report["outputs"][QUICK[1]]["decoded_kl"] > 0
+    assert "Recommendation: leave the model alone" in capsys.readouterr().out
+
+
 def test_a_text_as_windows_saves_it(tmp_path):
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     clean, windows = (
@@ -173,7 +182,7 @@ def test_convert_calibrates(capsys):
         ("measure llama --text empty.txt", "no text"),
         ("measure llama --text utf16.txt", "not UTF-8"),
         ("measure llama --length 5000", "beyond the model's 2048 positions"),
-        ("measure llama --method linformer", "unknown method"),
+        ("measure llama --method nosuch", "unknown method"),
         ("measure llama --method performer:size=3", "no option 'size'"),
         ("measure llama --method nystrom --length 100", "cannot be causal"),
         ("measure llama --audio text.txt", "takes text"),
@@ -187,6 +196,9 @@ def test_convert_calibrates(capsys):
         ("distill llama --data text.txt --output out --length 1000000000", "--length must be at most 1,048,576"),
         ("measure llama --method performer:features=1000000000", "at most 65,536"),
         ("measure llama --seeds 1000000000", "seeds must be at most 1,000"),
+        ("measure llama --tasks riddles", "unknown task"),
+        ("measure llama --task-lengths 100", "go with --tasks"),
+        ("measure llama --documents 1000000000", "at most 1,000"),
         ("measure ./missing", "no such model folder"),
         ("measure --tensors text.txt", "not a safetensors file"),
         ("convert llama --output llama", "already exists"),

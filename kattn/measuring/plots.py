@@ -10,6 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from kattn.measuring import scores
 from kattn.methods.spelling import METHODS, parse_method
 
 SIZES = {name: method.size for name, method in METHODS.items() if method.size}
@@ -18,7 +19,9 @@ _COLOURS = {"refined": "C3", "performer": "C0", "nystrom": "C2"}
 
 def save_plots(report: Any, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    figures = {"error_by_size": _by_size(report), "error_by_time": _by_time(report), "error_by_head": _by_head(report)}
+    by_layer = {"error_by_size": _by_size, "error_by_time": _by_time, "error_by_head": _by_head}
+    drawn = (by_layer if report.layers else {}) | ({"tasks": _by_depth} if report.answers else {})
+    figures = {name: draw(report) for name, draw in drawn.items()}
     for name, figure in figures.items():
         figure.suptitle(report.subject, parse_math=False)
         figure.savefig(folder / f"{name}.png", dpi=120)
@@ -78,6 +81,8 @@ def _by_size(report: Any) -> Figure:
         axes.errorbar(sizes, [s.error for _, s in points], spreads, marker="o", color=colour, label="mean of layers")
         axes.plot(sizes, [s.worst_error for _, s in points], "x--", color=colour, label="worst layer")
         _finish(axes, f"{name}: {SIZES.get(name, 'size')}", _baseline(report))
+        if not sizes:
+            axes.set_xlim(1, 10)  # a log scale cannot be drawn with no data
         axes.set_xticks(sizes)
     return figure
 
@@ -95,11 +100,12 @@ def _by_time(report: Any) -> Figure:
 def _by_head(report: Any) -> Figure:
     # The first setting of each method, which in a sweep is the one that was asked for.
     firsts = {spelling.partition(":")[0]: spelling for spelling in reversed(report.summaries)}
-    layers = list({result.layer: result for result in report.layers}.values())
+    results = [result for result in report.layers if result.document == report.layers[0].document]
+    layers = list({result.layer: result for result in results}.values())
     panels = {
-        name: {r.layer: r.head_errors for r in report.layers if r.method == name}
+        name: {r.layer: r.head_errors for r in results if r.method == name}
         for name in report.summaries
-        if name in firsts.values()
+        if name in firsts.values() and name != "exact"
     }
     panels["mean of the values"] = {result.layer: result.head_baselines for result in layers}
     figure = Figure(figsize=(3 + 2.6 * len(panels), max(2 + 0.16 * len(layers), 3.5)), layout="constrained")
@@ -113,4 +119,28 @@ def _by_head(report: Any) -> Figure:
         axes.xaxis.get_major_locator().set_params(integer=True)
     row[0].set_yticks(range(len(layers)), [result.layer for result in layers], fontsize=7, parse_math=False)
     figure.colorbar(image, ax=row, label="relative error")
+    return figure
+
+
+def _by_depth(report: Any) -> Figure:
+    rows = {
+        f"{task}, {n:,}": found for (task, n, _), found in scores.groups(report.answers).items() if task != scores.ALL
+    }
+    methods = list(report.answers[0].right)
+    figure = Figure(figsize=(3 + 3.2 * len(methods), max(1.6 + 0.35 * len(rows), 3)), layout="constrained")
+    panels = figure.subplots(1, len(methods), sharey=True, squeeze=False)[0]
+    for axes, method in zip(panels, methods):
+        grid = np.full((len(rows), scores.DEPTHS), np.nan)
+        for y, answers in enumerate(rows.values()):
+            for x in {answer.band for answer in answers}:
+                cell = scores.score([answer for answer in answers if answer.band == x], method)
+                grid[y, x] = cell.right / cell.asked
+                colour = "black" if grid[y, x] > 0.5 else "white"
+                axes.text(x, y, f"{cell.right}/{cell.asked}", ha="center", va="center", fontsize=8, color=colour)
+        image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto", cmap="viridis")
+        axes.set(title=method, xlabel="depth in the context")
+        axes.set_xticks(range(scores.DEPTHS), map(scores.band_name, range(scores.DEPTHS)), fontsize=8)
+    panels[0].set_yticks(range(len(rows)), rows)
+    panels[0].set_ylabel("task, tokens")
+    figure.colorbar(image, ax=panels, label="share answered")
     return figure

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from kattn.data.examples import IGNORED
+from kattn.measuring.questions import NOUNS
 from kattn.measuring.tasks import Tokens
 
-_NAMES = (
-    "apple", "bridge", "candle", "dragon", "engine", "forest", "guitar", "harbor", "island", "jacket",
-    "kitten", "lemon", "mirror", "needle", "orange", "pencil", "rabbit", "silver", "tiger", "violin",
-)  # fmt: skip
+_NAMES = NOUNS[:20]
 _TOKENS_PER_NUMBER = 200  # of context, at least, so that the text stays mostly text
 
 

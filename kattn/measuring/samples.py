@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,18 @@ def saved_tokenizer(model: Any) -> Any:
         if getattr(model, "name_or_path", ""):
             return load_tokenizer(model.name_or_path)
     return None
+
+
+def saved_pooling(model: Any) -> str:
+    """ "cls" or "lasttoken" if sentence-transformers' files beside a model's weights say so, and otherwise "mean"."""
+    with contextlib.suppress(OSError, ValueError):
+        name = getattr(model, "name_or_path", "")
+        if path := name and transformers.utils.cached_file(name, "1_Pooling/config.json"):
+            config = json.loads(Path(path).read_bytes())
+            for mode, flag in (("cls", "pooling_mode_cls_token"), ("lasttoken", "pooling_mode_lasttoken")):
+                if config.get(flag) or config.get("pooling_mode") in (mode, [mode]):
+                    return mode
+    return "mean"
 
 
 def input_kind(config: Any) -> str:

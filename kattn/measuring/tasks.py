@@ -1,10 +1,11 @@
 """A model's end-to-end figures, by the kind of model."""
 
+import functools
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from kattn.data.examples import IGNORED
 from kattn.measuring.copies import call
+
+_PART, _ROWS = 512, 32  # positions whose logits are held at once, and widened at once
+_MAIN_OUTPUTS = ("last_hidden_state", "token_embeddings", "logits", "image_embeds")
 
 
 class Task(ABC):
@@ -25,7 +29,7 @@ class Task(ABC):
     @abstractmethod
     def score(self, result: Any, exact: Any) -> dict[str, float]: ...
 
-    def extras(self, model: Any) -> dict[str, float]:
+    def extras(self, model: Any, result: Any, exact: Any) -> dict[str, float]:
         """Figures that need more than the one pass."""
         return {}
 
@@ -64,25 +68,52 @@ def choose_task(model: Any, batch: dict[str, Any], mask_token_id: int | None) ->
     return Tokens(batch, ids.masked_fill(~hidden, IGNORED), "masked_accuracy")
 
 
+class Vectors(NamedTuple):
+    real: Tensor  # the main output, without padding
+    is_logits: bool
+    rows: list[Tensor]  # each row's [tokens, width], if the output has a vector for each token
+    pooled: Tensor | None  # the model's own embedding of each row
+
+
 class Features(Task):
     """The mean cosine between output vectors, and for a classifier how often the class agrees."""
 
-    def run(self, model: Any) -> tuple[Tensor, bool]:
-        out, is_logits = call(model, self.batch), False
+    def run(self, model: Any) -> Vectors:
+        out, is_logits, pooled = call(model, self.batch), False, None
         if isinstance(out, Mapping):
-            name = next((n for n in ("last_hidden_state", "logits", "image_embeds") if n in out), next(iter(out)))
+            # A text model's pooler is for a pretraining task, and often has no weights.
+            pooled = out.get("sentence_embedding", None if "input_ids" in self.batch else out.get("pooler_output"))
+            name = next((n for n in _MAIN_OUTPUTS if n in out), next(iter(out)))
             out, is_logits = out[name], name == "logits"
-        out = out[0] if isinstance(out, tuple) else out
+        out = (out[0] if isinstance(out, tuple) else out).float()
         mask = self.batch.get("attention_mask")
-        return (
-            out[mask.bool()] if mask is not None and out.ndim == 3 and out.shape[:2] == mask.shape else out
-        ).float(), is_logits
+        if out.ndim != 3:
+            return Vectors(out, is_logits, [], pooled)
+        rows = [x[m.bool()] for x, m in zip(out, mask)] if mask is not None and out.shape[:2] == mask.shape else [*out]
+        return Vectors(torch.cat(rows), is_logits, [] if is_logits else rows, pooled)
 
-    def score(self, result: tuple[Tensor, bool], exact: tuple[Tensor, bool]) -> dict[str, float]:
-        figures = {"cosine": float(F.cosine_similarity(result[0], exact[0], dim=-1).mean())}
-        if result[1]:
-            figures["top1_agreement"] = float((result[0].argmax(-1) == exact[0].argmax(-1)).float().mean())
+    def score(self, result: Vectors, exact: Vectors) -> dict[str, float]:
+        figures = {"cosine": float(F.cosine_similarity(result.real, exact.real, dim=-1).mean())}
+        if result.is_logits:
+            figures["top1_agreement"] = float((result.real.argmax(-1) == exact.real.argmax(-1)).float().mean())
         return figures
+
+
+def divergence(logits: Tensor, exact: Tensor) -> Tensor:
+    """KL(exact ‖ approximate) in nats, for each row of logits."""
+    found = []
+    for rows in zip(logits.split(_ROWS), exact.split(_ROWS), strict=True):
+        mine, wanted = (x.float().log_softmax(-1) for x in rows)
+        found.append(torch.where(wanted.isneginf(), 0, wanted.exp() * (wanted - mine)).sum(-1))
+    return torch.cat(found).clamp(min=0)
+
+
+class Predictions(NamedTuple):
+    """At each scored position."""
+
+    best: Tensor
+    losses: Tensor
+    logits: Callable[[], Iterator[Tensor]]  # computes them anew, a part at a time
 
 
 class Tokens(Task):
@@ -95,43 +126,43 @@ class Tokens(Task):
         if len(self.targets) == 0:
             raise ValueError("the input is too short: it leaves no token to predict")
 
-    def run(self, model: Any) -> tuple[Tensor, Tensor]:
-        """The likeliest token and the loss at each scored position.
-
-        All the logits of a long text take gigabytes. So the pass stops short of the output layer, whose input is then
-        fed to it in parts, inside one-token passes that apply whatever the model does to its logits.
+    def run(self, model: Any) -> Predictions:
+        """All the logits of a long text take gigabytes. So the pass stops short of the output layer, whose input is
+        then fed to it in parts, inside one-token passes that apply whatever the model does to its logits.
         """
         kept: list[Tensor] = []
 
         def intercept(_: Any, inputs: tuple[Tensor]) -> Tensor:
-            if not kept:
-                kept.append(inputs[0][self.scored])
-                return inputs[0][:, :1]
-            return kept.pop()[None]
+            kept.append(inputs[0][self.scored])
+            return inputs[0][:, :1]
 
-        handle = model.get_output_embeddings().register_forward_pre_hook(intercept)
-        try:
+        with model.get_output_embeddings().register_forward_pre_hook(intercept):
             logits = call(model, self.batch).logits
-            return self._predict(model, logits, kept)
-        finally:
-            handle.remove()
+        if kept:
+            parts = functools.partial(self._logits, model, kept[0])
+        else:  # the model applies its output layer's weights without calling it
+            parts = functools.partial(iter, logits[self.scored].split(_PART))
+        best, losses = [], []
+        for part, targets in zip(parts(), self.targets.split(_PART)):
+            best.append(part.argmax(-1))
+            pairs = zip(part.split(_ROWS), targets.split(_ROWS))
+            losses += [F.cross_entropy(x.float(), y, reduction="none") for x, y in pairs]
+        return Predictions(torch.cat(best), torch.cat(losses), parts)
 
-    def _predict(self, model: Any, logits: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
-        if not kept:  # the model applies its output layer's weights without calling it
-            return self._reduce(logits[self.scored], self.targets)
-        results, one_token = [], {"input_ids": self.targets[None, :1]}
-        for hidden, targets in zip(kept[0].split(1024), self.targets.split(1024)):
-            kept.append(hidden)
-            results.append(self._reduce(model(**one_token).logits[0], targets))
-        return torch.cat([best for best, _ in results]), torch.cat([loss for _, loss in results])
+    def _logits(self, model: Any, hidden: Tensor) -> Iterator[Tensor]:
+        for part in hidden.split(_PART):
+            with model.get_output_embeddings().register_forward_pre_hook(lambda *_, part=part: part[None]):
+                logits = model(input_ids=self.targets[None, :1]).logits[0]
+            yield logits
 
-    @staticmethod
-    def _reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        losses = [F.cross_entropy(x.float(), y, reduction="none") for x, y in zip(logits.split(32), targets.split(32))]
-        return logits.argmax(-1), torch.cat(losses)
+    def extras(self, model: Any, result: Predictions, exact: Predictions) -> dict[str, float]:
+        if self.figure != "perplexity":
+            return {}
+        found = torch.cat([divergence(*pair) for pair in zip(result.logits(), exact.logits())])
+        return {"kl": float(found.mean()), "worst_kl": float(found.max())}
 
-    def score(self, result: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor]) -> dict[str, float]:
-        best, losses = result
+    def score(self, result: Predictions, exact: Predictions) -> dict[str, float]:
+        best, losses, _ = result
         figures = {"top1_agreement": float((best == exact[0]).float().mean())}
         if self.figure == "perplexity":
             figures["perplexity"] = math.exp(min(float(losses.mean()), 700))
@@ -161,5 +192,5 @@ class Transduction(Task):
     def score(self, result: Tensor, exact: Tensor) -> dict[str, float]:
         return {"top1_agreement": float((result == exact).float().mean())}
 
-    def extras(self, model: Any) -> dict[str, float]:
+    def extras(self, model: Any, result: Tensor, exact: Tensor) -> dict[str, float]:
         return {"same_output": float(self._generate(model).equal(self.generated))}

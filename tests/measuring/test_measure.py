@@ -2,13 +2,17 @@ import dataclasses
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 from torch import nn
 
 import kattn
+from kattn.measuring.comparison import Comparison
 from kattn.measuring.recall import RecallProbe
-from kattn.measuring.resources import peak_bytes
+from kattn.measuring.resources import peak_bytes, timed
+from kattn.measuring.tails import Tail, query_errors
 from tests.hf.models import build, inputs, output, tokenizer
 from tests.support import REFINED, clustered, error, gaussian
 
@@ -54,12 +58,73 @@ def test_no_square_matrix_is_held():
     assert peak_bytes(lambda: kattn.measure_tensors(*tensors, PERFORMER, seeds=1), torch.device("cpu")) < 8192**2 / 4
 
 
-def test_peak_bytes_follows_what_is_freed():
+def test_peak_bytes_follows_what_torch_and_numpy_free():
     def twice():
         for _ in range(2):
-            (torch.ones(1000) + 1).view(10, 100).sum()
+            (torch.ones(10**6) + 1).view(10, -1).sum()
 
-    assert peak_bytes(twice, torch.device("cpu")) == 8000
+    def both():
+        np.ones(2 * 10**6, np.float32)
+        held = torch.ones(10**6)
+        return held + torch.from_numpy(np.ones(10**6, np.float32))
+
+    # Python's own small objects count too.
+    assert peak_bytes(twice, torch.device("cpu")) == pytest.approx(8e6, abs=2e4)
+    assert peak_bytes(both, torch.device("cpu")) == pytest.approx(12e6, abs=2e4)
+
+
+def test_no_time_passes_while_a_kernel_compiles(monkeypatch):
+    now = [0.0]
+    for clock in ("kattn.measuring.resources.time.perf_counter", "numba.core.event.timer"):
+        monkeypatch.setattr(clock, lambda: now[0])
+
+    def first_call():
+        with global_compiler_lock:
+            now[0] += 12
+        now[0] += 1
+
+    assert timed(first_call, torch.device("cpu"))[1] == pytest.approx(1)
+
+
+def test_the_reference_is_pytorchs_own_kernel(monkeypatch):
+    def offered(*_, **__):
+        raise AssertionError("kattn's own kernel was considered")
+
+    monkeypatch.setattr("kattn.backends.numba.supports", offered)
+    tensors = gaussian(1100, batch=1, heads=1)
+    reference, _ = Comparison(1).add("", tensors, {}, lambda: kattn.attention(*tensors, "exact"), {})
+    assert reference.equal(nn.functional.scaled_dot_product_attention(*tensors))
+
+
+def test_a_querys_error_is_relative_to_its_own_output_or_its_heads():
+    exact = torch.tensor([[1.0, 7, 1e6], [2, 2, 1e6]])[None, :, :, None]  # the first head's RMS is 5
+    found = query_errors(exact + 1, exact, torch.tensor([[True, True, False]]))
+    assert found.tolist() == pytest.approx([1 / 5, 1 / 7, 1 / 2, 1 / 2])
+
+
+def test_the_tail_spares_one_query_in_ten_thousand():
+    tail = Tail()
+    for part in torch.randperm(300_000).split(70_000):
+        tail.add(part)
+    assert tail.value == 299_999 - 30
+
+
+def test_the_tail_is_pooled_over_layers():
+    report = kattn.measure(build("llama"), inputs("llama", length=700), PERFORMER, seeds=1)
+    tails = [result.tail for result in report.layers if result.method == str(PERFORMER)]
+    # A layer's 5,600 queries spare none, and the two together spare the worst.
+    assert min(tails) <= report.summaries[str(PERFORMER)].tail < max(tails)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_the_divergence_is_that_of_the_models_own_logits(family):
+    changes = {"final_logit_softcapping": 1.0} if family == "gemma3" else {}
+    model, batch = build(family, **changes), inputs(family, length=300)
+    figures = kattn.measure(model, batch, PERFORMER, seeds=1).outputs[str(PERFORMER)]
+    exact = model(**batch).logits[:, :-1].log_softmax(-1)
+    mine = kattn.convert(model, PERFORMER)(**batch).logits[:, :-1].log_softmax(-1)
+    each = (exact.exp() * (exact - mine)).sum(-1).detach()
+    assert (figures["kl"], figures["worst_kl"]) == pytest.approx((each.mean().item(), each.max().item()), rel=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -127,7 +192,7 @@ def test_a_sweep_is_saved_and_drawn(tmp_path):
     model = build("bert")
     model.name_or_path = r"[/bold] $\nosuch$"
     report = kattn.measure(model, inputs("bert"), [REFINED, "performer", "nystrom"], seeds=1, sweep=True)
-    assert len(report.summaries) == 15
+    assert len(report.summaries) == 16
     assert model.name_or_path in str(report)
     report.save_json(tmp_path / "report.json")
     assert (
