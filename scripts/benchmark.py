@@ -7,7 +7,20 @@ import argparse
 import sys
 
 import torch
-from bench import activations, cache, decoding, distilled, exact, kernels, listops, options, sweep, synthetic, training, worst_cases
+from bench import (
+    activations,
+    cache,
+    decoding,
+    distilled,
+    exact,
+    kernels,
+    listops,
+    options,
+    sweep,
+    synthetic,
+    training,
+    worst_cases,
+)
 
 SUITES = {
     "synthetic": synthetic,

@@ -3,24 +3,27 @@
 import argparse
 import functools
 from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from kattn.measuring.tail import Tail, query_errors
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import kattn
+from bench.exact import rounded
 from bench.peers import peer_for
 from bench.timing import heading, race, row
-from kattn.conversion.hf.layers import Layer
+from kattn.conversion.layers import Layer
 from kattn.data import files
 from kattn.measuring import samples
 from kattn.measuring.comparison import errors, mean_of_values
-from kattn.measuring.copies import observed_twin
-from kattn.measuring.plots import SIZES, draw_tradeoff
+from kattn.measuring.copies import as_batch, observed_twin, twin
+from kattn.measuring.plots import draw_tradeoff
 from kattn.measuring.resources import hardware
 
 CPU = torch.device("cpu")
@@ -39,73 +42,94 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--lengths", nargs="+", type=int, default=[4096, 8192], help="past the model's own, RoPE is scaled"
     )
     parser.add_argument("--every", type=int, default=1, help="measure every nth layer; the others run Refined")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--whole", action="store_true", help="also time the whole model against the stock one")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw error against time")
 
 
 @torch.no_grad()
 def run(arguments: argparse.Namespace) -> None:
-    columns = ["tokens", "layers", "method", "error", "worst layer", "ms a layer", "vs SDPA"]
-    heading(f"{arguments.model}, float32", CPU, columns)
+    columns = ["tokens", "layers", "method", "error", "worst layer", "tail", "keys seen", "vs SDPA"]
+    heading(f"{arguments.model}, {arguments.dtype}", CPU, columns)
     for length in arguments.lengths:
-        results = _measure(arguments, length, PLOTTED if arguments.plot else [kattn.Refined()])
-        sdpa = sum(seconds for _, seconds in results.pop(("sdpa", "")))
-        baseline = fmean(error for error, _ in results.pop(("mean", "")))
+        model, inputs = load(arguments.model, arguments.text, arguments.image, length, arguments.dtype)
+        results = _measure(arguments, model.base_model, inputs)
+        sdpa, baseline = results.pop(("sdpa", "")), results.pop(("mean", ""), None)
         curves = defaultdict(list)
-        for (name, size), layers in results.items():
-            found, seconds = [error for error, _ in layers], sum(seconds for _, seconds in layers)
-            curves[name].append((size, seconds / sdpa, fmean(found)))
-            figures = [
-                f"{fmean(found):.3f}",
-                f"{max(found):.3f}",
-                f"{seconds / len(layers) * 1e3:.0f}",
-                f"{sdpa / seconds:.2f}×",
-            ]
-            row([f"{length:,}", len(layers), f"{name} {size}", *figures])
-        if arguments.plot:
+        for (name, size), found in results.items():
+            time = fmean(found.seconds) / fmean(sdpa.seconds)
+            curves[name].append((size, time, fmean(found.errors)))
+            figures = [f"{x:.3f}" for x in (fmean(found.errors), max(found.errors), found.tail.value)]
+            keys = f"{found.usage.key_share:.0%}" if found.usage.queries else ""
+            row([f"{length:,}", len(found.errors), f"{name} {size}", *figures, keys, f"{1 / time:.1f}×"])
+        if arguments.whole:
+            _whole(model.base_model, inputs, length)
+        if baseline is not None:
             figure = Figure(figsize=(8, 4.6), layout="constrained")
-            draw_tradeoff(figure.subplots(), curves, baseline)
+            draw_tradeoff(figure.subplots(), curves, fmean(baseline.errors))
             figure.suptitle(f"{arguments.model}, {length:,} tokens; {hardware(CPU)}", parse_math=False)
             figure.savefig(arguments.plot, dpi=110)
 
 
-def _measure(
-    arguments: argparse.Namespace, length: int, methods: list[Any]
-) -> dict[tuple[str, str], list[tuple[float, float]]]:
-    """The error and seconds of each layer, by name and size."""
-    results, seen = defaultdict(list), []
+@dataclass
+class _Figures:
+    errors: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    tail: Tail = field(default_factory=Tail)
+    usage: kattn.Usage = field(default_factory=kattn.Usage)
+
+
+def _measure(arguments: argparse.Namespace, model: Any, inputs: dict[str, Any]) -> dict[tuple[str, str], _Figures]:
+    """By name and size. Errors are from kattn's exact kernel in fp32, which saves running SDPA on every layer."""
+    results, seen = defaultdict(_Figures), []
 
     def observe(layer: Layer, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], _: Any) -> Tensor:
         seen.append(layer)
         tensors, is_causal, scale = (query, key, value), options["is_causal"], options["scale"]
+        attend = functools.partial(kattn.attention, *tensors, is_causal=is_causal, scale=scale)
         if (len(seen) - 1) % arguments.every:
-            return kattn.attention(*tensors, kattn.Refined(), **options)
-        sdpa = functools.partial(
-            F.scaled_dot_product_attention, *tensors, is_causal=is_causal, scale=scale, enable_gqa=True
-        )
-        runners = {("sdpa", ""): sdpa, ("mean", ""): functools.partial(mean_of_values, *tensors, options)}
-        for method in (method for method in methods if not method.refusal(is_causal=is_causal)):
-            size = f"{getattr(method, SIZES[method.name]):g}"
-            runners[method.name, size] = functools.partial(
-                kattn.attention, *tensors, method, is_causal=is_causal, scale=scale
-            )
-            if query.shape == key.shape and (peer := peer_for(method, tensors, None, is_causal)):
-                runners[peer.name, size] = peer.run
+            return attend(kattn.Refined())
+        exact = kattn.attention(*(x.float() for x in tensors), "exact", is_causal=is_causal, scale=scale)
+        runners: dict[Any, Any] = {}
+        if len(seen) == 1 or (len(results["sdpa", ""].seconds) < 3 and key.shape[2] < 20_000):  # contents do not matter
+            sdpa = functools.partial(F.scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=True)
+            runners["sdpa", ""] = functools.partial(sdpa, *tensors)
+            runners["exact", "16 bits"] = functools.partial(rounded, *tensors, is_causal, scale)
+        if arguments.plot:
+            runners["mean", ""] = functools.partial(mean_of_values, *tensors, options)
+        for method in PLOTTED if arguments.plot else [kattn.Refined()]:
+            if not method.refusal(is_causal=is_causal):
+                name = method.name, f"{getattr(method, method.size):g}"
+                attend(method, usage=results[name].usage)  # which also loads its kernels
+                runners[name] = functools.partial(attend, method)
+                if query.shape == key.shape and (peer := peer_for(method, tensors, None, is_causal)):
+                    runners[peer.name, name[1]] = peer.run
         outs: dict[Any, Tensor] = {}
         keeping = {name: lambda name=name: outs.update({name: runners[name]()}) for name in runners}
-        for name, seconds in race(keeping, CPU, patience=0.2 if arguments.plot else 0.5).items():
-            results[name].append((errors(outs[name], outs["sdpa", ""], options)[0], seconds))
-        return outs["sdpa", ""]
+        for name, seconds in race(keeping, CPU, patience=0.2).items():
+            results[name].errors.append(errors(outs[name], exact, options)[0])
+            results[name].seconds.append(seconds)
+            results[name].tail.add(query_errors(outs[name], exact, None))
+        return exact.to(query.dtype)
 
-    model, inputs = load(arguments.model, arguments.text, arguments.image, length)
-    observed_twin(model.base_model, observe)(**inputs)
+    observed_twin(model, observe)(**inputs)
     return results
 
 
-def load(name: str, text_file: Path | None, image: Path | None, length: int) -> tuple[Any, dict[str, Any]]:
+def _whole(model: Any, inputs: dict[str, Any], length: int) -> None:
+    models = {"stock": model} | {method: kattn.convert(twin(model), method) for method in ("exact", "refined")}
+    seconds = race({name: functools.partial(rival, **inputs) for name, rival in models.items()}, CPU, patience=0)
+    for method in ("exact", "refined"):
+        row([f"{length:,}", "whole model", method, "", "", "", "", f"{seconds['stock'] / seconds[method]:.2f}×"])
+
+
+def load(
+    name: str, text_file: Path | None, image: Path | None, length: int, dtype: str = "float32"
+) -> tuple[Any, dict[str, Any]]:
     config = samples.load_config(name)
     if image:
-        model = samples.load_model(name)
-        return model, samples.image_inputs(name, model, files.read_image(image), length)
+        model = samples.load_model(name, dtype=dtype)
+        return model, as_batch(model, samples.image_inputs(name, model, files.read_image(image), length))
     if length > (limit := config.max_position_embeddings):
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)  # ModernBERT has two
         rope |= {"rope_type": "yarn", "factor": length / limit, "original_max_position_embeddings": limit}
@@ -115,4 +139,4 @@ def load(name: str, text_file: Path | None, image: Path | None, length: int) -> 
     (inputs,) = samples.text_windows(
         samples.load_tokenizer(name), text[: samples.CHARACTERS_PER_TOKEN * length], length
     )
-    return samples.load_model(name, config=config), inputs
+    return samples.load_model(name, config=config, dtype=dtype), inputs

@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         report(f"a prompt of {length:,}", {x: seconds(x, slice(length), caches[x], length) for x in models}, "s")
         for piece in arguments.pieces:
-            report(f"in pieces of {piece:,}", {x: seconds(x, slice(length), DynamicCache(), piece) for x in models}, "s")
+            report(
+                f"in pieces of {piece:,}", {x: seconds(x, slice(length), DynamicCache(), piece) for x in models}, "s"
+            )
         turn = slice(length, length + _TURN)
         found = {x: min(seconds(x, turn, copy.deepcopy(caches[x]), _TURN) for _ in range(3)) for x in models}
         report(f"a turn of {_TURN} after it", found, "s")

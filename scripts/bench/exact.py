@@ -46,7 +46,9 @@ def _onnx_runtime(tensors: list[Tensor], is_causal: bool) -> Callable[[], Tensor
     inputs = {name: x.transpose(1, 2).flatten(2).numpy() for name, x in zip(names, tensors)}
     options = {"domain": "com.microsoft", "num_heads": heads, "unidirectional": int(is_causal)}
     ends = [helper.make_tensor_value_info(name, TensorProto.FLOAT, inputs["key"].shape) for name in (*names, "out")]
-    graph = helper.make_graph([helper.make_node("MultiHeadAttention", names, ["out"], **options)], "attention", ends[:3], ends[3:])
+    graph = helper.make_graph(
+        [helper.make_node("MultiHeadAttention", names, ["out"], **options)], "attention", ends[:3], ends[3:]
+    )
     versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()

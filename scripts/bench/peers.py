@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 import kattn
+from kattn.approx.solves import iterative_pinv
 
 LONGEST_CAUSAL = 4096  # performer-pytorch's causal form needs gigabytes beyond this
 
@@ -72,3 +73,13 @@ def _chunked(method: kattn.Performer, tensors: tuple[Tensor, ...], mask: Tensor 
         return chunk_linear_attn((query @ projections).softmax(-1), keys, value, scale=1.0)[0].transpose(1, 2)
 
     return Peer("flash-linear-attention", inputs, run)
+
+
+def three_softmaxes(query: Tensor, key: Tensor, value: Tensor, method: kattn.Nystrom) -> Tensor:
+    """The paper's formula as anyone would write it in torch."""
+    query_marks, key_marks = (x.unflatten(2, (method.landmarks, -1)).mean(3) for x in (query, key))
+    scale = query.shape[3] ** -0.5
+    inverse = iterative_pinv(((query_marks * scale) @ key_marks.mT).softmax(-1), method.iterations)
+    return (query @ (key_marks * scale).mT).softmax(-1) @ (
+        inverse @ (((query_marks * scale) @ key.mT).softmax(-1) @ value)
+    )

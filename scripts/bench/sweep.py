@@ -67,7 +67,8 @@ def _layer(arguments: argparse.Namespace) -> None:
     heading("A layer of 6 heads of 64, forward and backward, against one on SDPA", CPU, ["method", *names])
 
     def step(layer: nn.Module, x: torch.Tensor, is_causal: bool) -> None:
-        layer(x, is_causal=is_causal)[0].sum().backward()
+        with kattn.backend("torch" if layer.mechanism.method.is_exact else "auto"):
+            layer(x, is_causal=is_causal)[0].sum().backward()
 
     for case in arguments.cases:
         (method, is_causal), cells = CASES[case], []

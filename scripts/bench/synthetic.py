@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kattn
-from bench.peers import peer_for
+from bench.peers import peer_for, three_softmaxes
 from bench.timing import heading, race, row
 from kattn.measuring.resources import peak_bytes
 
@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         "ms",
         "vs SDPA",
         "vs peer",
+        "vs plain torch",
         f"{arguments.padding:.0%} padded: time",
         "vs peer",
         "peak MB",
@@ -79,6 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
         speeds = [
             ratio("sdpa", "ours"),
             ratio("peer", "ours"),
+            ratio("plain", "ours"),
             ratio("ours padded", "ours"),
             ratio("peer padded", "ours padded"),
         ]
@@ -114,6 +116,8 @@ def runners_for(
         runners["ours" + suffix] = step(functools.partial(kattn.attention, *inputs, method, **options))
         if str(method) == method.name and (peer := peer_for(method, inputs, mask, is_causal)):
             runners["peer" + suffix] = step(peer.run, peer.inputs)
+    if method == kattn.Nystrom() and length % method.landmarks == 0:
+        runners["plain"] = step(functools.partial(three_softmaxes, *inputs, method))
     if length <= arguments.longest_sdpa or device.type != "cpu":
         sdpa = step(functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=is_causal))
         runners["sdpa"] = sdpa if device.type == "cpu" else _on_fastest_backend(sdpa, device)

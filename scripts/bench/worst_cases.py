@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--lengths", nargs="+", type=int, default=[128, 1024, 3100, 4200, 8192])
+    parser.add_argument("--lengths", nargs="+", type=int, default=[128, 1024, 1100, 2048, 3100, 8192])
     parser.add_argument("--models", nargs="*", default=["google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M"])
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -119,7 +120,7 @@ class Past(Row):
         if own.shape[1] and (kept := self._kept(start, self.length)):
             since = start - (start - self.overlap) % self.chunk
             self.queries = {at: x for at, x in self.queries.items() if at >= since}
-            self.queries[kept[0]] = own.index_select(1, torch.tensor(kept, device=own.device) - start)
+            self.queries[kept[0]] = own[:, torch.from_numpy(np.array(kept) - start)]
 
     def _advance(self, step: Step, final: int) -> None:
         """At a boundary: try thresholds on the stretch that it ends, and cluster the whole chunks before it."""

@@ -15,7 +15,7 @@ _HUGE = 1e6
 
 
 def some_of(x: Tensor, count: int = tuning.TOKENS) -> Tensor:
-    return widen(x.index_select(1, sample(x.shape[1], count, x.device)))
+    return widen(x[:, sample(x.shape[1], count, x.device)])  # index_select would first copy a strided tensor whole
 
 
 @torch.no_grad()
@@ -72,9 +72,10 @@ def _risk(summary: Summary) -> Tensor:
 def _directions(covariance: Tensor, sphere: Tensor, key: Tensor, order: Tensor) -> Tensor:
     """A query is unusual if it lies along what the clusters leave out, or where other queries do not."""
     places = sample(order.shape[1] // 2, tuning.TOKENS, key.device) * 2
-    pairs = order.index_select(1, torch.cat([places, places + 1])).long()
-    gaps = torch.sub(*widen(key.gather(1, pairs[..., None].expand(-1, -1, key.shape[2]))).chunk(2, 1))
-    forms = torch.stack([gaps.mT @ gaps, torch.linalg.inv_ex(covariance.add(sphere, alpha=tuning.RARITY_RIDGE))[0]])
+    heads = torch.arange(len(key), device=key.device)[:, None]
+    gaps = widen(key[heads, order[:, places]]) - key[heads, order[:, places + 1]]
+    rare = torch.cholesky_inverse(torch.linalg.cholesky_ex(covariance.add(sphere, alpha=tuning.RARITY_RIDGE))[0])
+    forms = torch.stack([gaps.mT @ gaps, rare])
     forms /= (forms * covariance.add(sphere, alpha=1e-3)).sum((2, 3), keepdim=True).clamp(min=1e-30)
     return torch.linalg.cholesky_ex(torch.lerp(forms[0], forms[1], tuning.RARITY))[0].mT
 
