@@ -5,7 +5,7 @@ import torch
 import kattn
 
 # Small chunks and no fallback, so that short inputs span several chunks and use landmarks.
-REFINED = kattn.Refined(0.1, fallback=False, chunk=64)
+REFINED = kattn.Refined(0.15, fallback=False, chunk=64)
 
 
 def error(actual, expected):

@@ -82,13 +82,13 @@ def test_short_inputs_load_nothing_and_a_forked_child_works():
     long_call(True)()  # so that the kernels are on disk
     done = python("""
         import os, sys, torch, kattn
+        torch.set_num_threads(2)
         x = torch.randn(1, 2, 2500, 16)
         for causal in (False, True):
             kattn.attention(*[x[:, :, :1024]] * 3, "refined", is_causal=causal)
         assert "numba" not in sys.modules
         expected = kattn.attention(x, x, x, "refined", is_causal=True)
         if (child := os.fork()) == 0:
-            torch.set_num_threads(1)  # as torch's own operators need, and its DataLoader does
             os._exit(int(not torch.allclose(kattn.attention(x, x, x, "refined", is_causal=True), expected, atol=1e-5)))
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """)

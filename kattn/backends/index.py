@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
-CLUSTER = 32  # keys to a landmark; 16 and 64 were both slower at equal error
+CLUSTER = 32  # keys to a landmark; docs/development.md has why not 16 or 64
 UNLIMITED = 2**31
 FAVOURED = 1e4  # a score above all that are earned
 

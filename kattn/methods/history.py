@@ -39,16 +39,15 @@ class Step(NamedTuple):
         keys = self.key.shape[1]
         if start == 0 and stop >= keys:
             return self
-        stops = own = None
-        if self.stops is None or self.own is None:
-            rows = slice(*(max(edge - keys + self.query.shape[1], 0) for edge in (start, stop)))
-        else:
+
+        def of_last(queries: Tensor) -> slice:
+            return slice(*(max(edge - keys + queries.shape[1], 0) for edge in (start, stop)))
+
+        rows, stops, own = of_last(self.query), None, None
+        if self.stops is not None and self.own is not None:
             first, last = torch.searchsorted(self.stops, torch.tensor([start, stop]), right=True).tolist()
             rows = slice(first if start else 0, last)
-            stops, own = (
-                self.stops[rows] - start,
-                self.own[:, slice(*(max(edge - keys + self.own.shape[1], 0) for edge in (start, stop)))],
-            )
+            stops, own = self.stops[rows] - start, self.own[:, of_last(self.own)]
         tokens = self.query[:, rows], self.key[:, start:stop], self.value[:, start:stop], self.out[:, rows]
         return Step(*tokens, self.scale, self.usage, stops, own)
 
@@ -106,35 +105,35 @@ def after_held(call: Call, state: CausalState) -> Call:
 @eager
 def by_causal_row(call: Call, rows: list[Any], new_row: Callable[[Any, Step], Row]) -> Tensor:
     """Continue `rows`, or if it is empty, fill it. `new_row` gets the kind of table, and the row's first step."""
-    query, key, value = call.query, call.key, call.value
-    kind, masks = table_type(query, key, value), call.padding
-    out = new_output(query, value.shape[3])
+    query, key, value, (real, wanted, _) = call.query, call.key, call.value, call.padding
+    kind, out = table_type(query, key, value), new_output(query, value.shape[3])
+    if wanted is not None and wanted is not real:  # or they would shape the clusters
+        query = torch.where(wanted[:, None, :, None], query, 0)
     for b in range(len(query)):
-        step = Step(query[b], key[b], value[b], out[b], call.scale, call.extras.usage)
-        if masks.keys is not None and not masks.keys[b].all():
-            step = _unpadded(step, masks.keys[b].cpu())
+        step, places = Step(query[b], key[b], value[b], out[b], call.scale, call.extras.usage), None
+        if real is not None and not real[b].all():
+            is_new = b == len(rows) or rows[b].length == 0
+            step, places = _unpadded(step, real[b].cpu(), None if wanted is None else wanted[b].cpu(), is_new)
         if b == len(rows):
             rows.append(new_row(kind, step))
-        elif type(rows[b].recent) is not kind:
+        elif type(rows[b].recent) is not kind:  # gradients were turned on or off, or another backend chosen
             earlier, rows[b] = rows[b].read(), new_row(kind, step)
             rows[b].attend(Step(step.query[:, :0], earlier[0], earlier[1], step.out[:, :0], step.scale, None))
-        if rows[b].length == 0 and step.stops is not None:
-            step = _without_blind(step)
         rows[b].attend(step)
+        if places is not None:
+            out[b] = 0
+            out[b, :, places] = step.out
     return out
 
 
-def _unpadded(step: Step, real: Tensor) -> Step:
-    queries, places = step.query.shape[1], real.nonzero()[:, 0].to(step.key.device)
-    key, value = (x.index_select(1, places) for x in (step.key, step.value))
-    own = step.query.index_select(1, real[-queries:].nonzero()[:, 0].to(places.device))
-    return step._replace(key=key, value=value, stops=real.cumsum(0)[-queries:], own=own)
-
-
-def _without_blind(step: Step) -> Step:
-    """Queries before a row's first real key give zeros."""
-    assert step.stops is not None
-    blind = int((step.stops == 0).sum())
-    step.out[:, :blind] = 0
-    step = step._replace(query=step.query[:, blind:], out=step.out[:, blind:], stops=step.stops[blind:])
-    return step._replace(stops=None, own=None) if step.own_queries.shape[1] == step.query.shape[1] else step
+def _unpadded(step: Step, real: Tensor, wanted: Tensor | None, is_new: bool) -> tuple[Step, Tensor]:
+    """The real keys, and the queries that are worth attending with; and the places of those."""
+    count, device = step.query.shape[1], step.key.device
+    stops, has_key = real.cumsum(0)[-count:], real[-count:]
+    strays = ~has_key & (stops > 0 if is_new else True) & (True if wanted is None else wanted)
+    keys, places = (mask.nonzero()[:, 0] for mask in (real, has_key | strays))
+    key, value, query = step.key[:, keys.to(device)], step.value[:, keys.to(device)], step.query[:, places.to(device)]
+    step = Step(query, key, value, new_output(query[None], value.shape[2])[0], step.scale, step.usage)
+    if strays.any():
+        step = step._replace(stops=stops[places], own=query[:, has_key[places].to(device)])
+    return step, places.to(device)

@@ -201,3 +201,15 @@ def test_what_a_causal_row_saves_stays_linear_over_many_chunks():
         return sum(sizes.values())
 
     assert saved_bytes(8192) < 4.4 * saved_bytes(2048)
+
+
+@both_directions
+def test_queries_outside_the_query_mask_are_never_read(causal):
+    (query, key, value), wanted = clustered(400, topics=3), torch.rand(2, 400) > 0.2
+    outs = [
+        kattn.attention(
+            query.where(wanted[:, None, :, None], fill), key, value, REFINED, is_causal=causal, query_mask=wanted
+        )
+        for fill in (0.0, 9.0)
+    ]
+    assert torch.equal(*outs)

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -98,6 +100,9 @@ def _openmp() -> Any:
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if start is not None:
         start.argtypes, start.restype = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    if start is not None and sys.platform == "linux":
+        # GNU's pool does not survive a fork: in the child, any operator on several threads would wait for ever.
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     return start
 
 

@@ -76,7 +76,7 @@ class Past(Row):
             self.recent.append(key[:, :length], value[:, :length])
             self._forget()
         self.recent.truncate(length - self.far)
-        self.queries = {at: x[:, : self._count(at, length)] for at, x in self.queries.items() if at < length}
+        self.queries = {at: x[:, : len(self._kept(at, length))] for at, x in self.queries.items() if at < length}
 
     def attend(self, step: Step) -> None:
         done, count = 0, step.key.shape[1]
@@ -104,9 +104,6 @@ class Past(Row):
         self.recent = new_table(type(self.recent), first, key, value, self.method.tolerance)
         self.recent.append(key, value)
         self.is_settled = True
-
-    def _count(self, start: int, stop: int) -> int:
-        return len(self._kept(start, stop))
 
     def _kept(self, start: int, stop: int) -> list[int]:
         """The positions whose queries are kept, from `start` to `stop` or the next boundary."""

@@ -12,7 +12,7 @@ from kattn.backends.index import CLUSTER, UNLIMITED, Routing, Table
 from kattn.backends.numba import SHORT
 from kattn.checks import require_choice, require_integer, require_positive
 from kattn.methods.base import Call
-from kattn.methods.exact import Remembering
+from kattn.methods.exact import Exact, Remembering
 from kattn.methods.history import Row, Step, by_causal_row
 from kattn.methods.refined import tuning
 from kattn.methods.refined.causal import Past
@@ -107,9 +107,13 @@ class Refined(Remembering):
     def _row(self, call: Call, shaping: Tensor, out: Tensor) -> None:
         query, key, value, kind = call.query, call.key, call.value, table_type(call.query, call.key, call.value)
         heads, group, stops = len(key), len(query) // len(key), None
-        shapers = (some_of(shaping, tuning.SHAPERS // group) * call.scale).reshape(heads, -1, key.shape[2])
+        is_short = self._falls_back and min(shaping.shape[1] * group, key.shape[1]) < kind.fewest
+        if is_short and not kind.rounds:
+            out.copy_(Exact().compute(call.on(query[None], key[None], value[None]))[0])
+            return
+        shapers = (some_of(shaping, -(-tuning.SHAPERS // group)) * call.scale).reshape(heads, -1, key.shape[2])
         near, far, routing = new_table(kind, shapers, key, value, self.tolerance), None, None
-        if self._falls_back and min(shaping.shape[1] * group, key.shape[1]) < kind.fewest:
+        if is_short:
             near.append(key, value)
             stops = torch.full((query.shape[1],), near.length)
         else:
