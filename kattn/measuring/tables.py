@@ -105,7 +105,8 @@ def _spread(report: Any) -> Table:
     for name, (header, form) in _FIGURES.items():
         for method, documents in report.documents.items():
             values = [figures[name] for figures in documents if name in figures]
-            if len(values) > 1 and method not in report.untrained and len(set(map(form.format, values))) > 1:
+            is_telling = len(set(map(form.format, values))) > 1 or method not in ("stock", "exact")
+            if len(values) > 1 and is_telling and name != "seconds" and method not in report.untrained:
                 rows.append([header, method, *map(form.format, (min(values), median(values), max(values)))])
     return table("Spread over the documents", ["", "method", "least", "median", "most"], rows, left=2)
 

@@ -47,7 +47,7 @@ class Judge:
         """The fastest of `methods` that keeps every limit and pays. `code` has a place for the method."""
         objections = {label: self.objection(label) for label in methods if label not in self.report.untrained}
         fit = [label for label, objection in objections.items() if not objection]
-        others = "".join(f" {label.capitalize()} {why}." for label, why in objections.items() if why)
+        others = "".join(f" {label[0].upper()}{label[1:]} {why}." for label, why in objections.items() if why)
         if not fit:
             subject = "the model" if self.report.outputs else "this call"
             return Recommendation(None, f"leave {subject} alone at {self.length:,} tokens.{others}")
