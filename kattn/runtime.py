@@ -32,7 +32,7 @@ def is_transformed() -> bool:
 
 def can_branch(x: Tensor) -> bool:
     """Whether Python may look at `x` for free: no device to wait for and no graph to break."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling() and not is_transformed()
+    return x.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
 
 
 def needs_grad(*tensors: Tensor) -> bool:
@@ -128,7 +128,7 @@ def new_output(query: Tensor, width: int) -> Tensor:
     """[B, H, Lq, width] in fp32 or wider, with tokens before heads in memory, as a model's next step wants them."""
     batch, heads, length, _ = query.shape
     shape, dtype = (batch, length, heads, width), wide(query.dtype)
-    is_plain = query.device.type == "cpu" and dtype == torch.float32
+    is_plain = query.is_cpu and dtype == torch.float32
     return (fresh(*shape) if is_plain else query.new_empty(shape, dtype=dtype)).transpose(1, 2)
 
 

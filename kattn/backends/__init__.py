@@ -4,6 +4,7 @@ A backend is a package with a module for each primitive that it has, and a `supp
 The torch backend takes the rest.
 """
 
+import functools
 import importlib
 import threading
 from typing import Any
@@ -42,10 +43,15 @@ def current() -> str:
     return _choice.name
 
 
+@functools.cache
+def _module(path: str) -> Any:
+    return importlib.import_module(f"{__name__}.{path}")
+
+
 def find(primitive: str, name: str, query: Tensor, key: Tensor, value: Tensor, **facts: Any) -> Any:
     """The module that runs this call of `primitive` when the backend `name` is chosen."""
     for candidate in _AUTOMATIC if name == "auto" else (name,):
-        package = importlib.import_module(f"{__name__}.{candidate}")
+        package = _module(candidate)
         if candidate == "torch" or package.supports(primitive, query, key, value, asked=name != "auto", **facts):
-            return importlib.import_module(f"{package.__name__}.{primitive}")
-    return importlib.import_module(f"{__name__}.torch.{primitive}")
+            return _module(f"{candidate}.{primitive}")
+    return _module(f"torch.{primitive}")

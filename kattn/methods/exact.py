@@ -63,7 +63,7 @@ class Exact(Remembering):
     is_exact = True
 
     def plain_length(self, query: Tensor) -> int:
-        is_faster = query.device.type == "cpu" and query.dtype == torch.float32  # tables are never narrower
+        is_faster = query.is_cpu and query.dtype == torch.float32  # tables are never narrower
         return SHORT if is_faster and backends.current() in ("auto", "numba") else 2**62
 
     def new_row(self, kind: Any, step: Step) -> Row:

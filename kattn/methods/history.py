@@ -109,7 +109,7 @@ def by_causal_row(call: Call, rows: list[Any], new_row: Callable[[Any, Step], Ro
     kind, out = table_type(query, key, value), new_output(query, value.shape[3])
     if wanted is not None and wanted is not real:  # or they would shape the clusters
         query = torch.where(wanted[:, None, :, None], query, 0)
-    for b in range(len(query)):
+    for b in range(query.shape[0]):
         step, places = Step(query[b], key[b], value[b], out[b], call.scale, call.extras.usage), None
         if real is not None and not real[b].all():
             is_new = b == len(rows) or rows[b].length == 0

@@ -76,13 +76,19 @@ def cropped_length(length: int, argument: int) -> int:
 
 def find_cache(arguments: Iterable[Any]) -> Any:
     """The self-attention cache among a call's arguments, or None. Its name depends on the version of transformers."""
-    cache = next((x for x in arguments if isinstance(x, Cache)), None)
-    return getattr(cache, "self_attention_cache", cache)
+    for x in arguments:
+        if isinstance(x, Cache):
+            return getattr(x, "self_attention_cache", x)
+    return None
+
+
+def layer_of(cache: Any, index: int) -> Any:
+    return cache.layers[index] if index < len(cache.layers) else None
 
 
 def held_state(cache: Any, index: int) -> CausalState | None:
-    layer = cache.layers[index] if index < len(cache.layers) else None
-    return layer.state if isinstance(layer, StateLayer) else None
+    layer = layer_of(cache, index)
+    return layer.state if type(layer) is StateLayer else None
 
 
 def expect_update(cache: Any, index: int) -> bool:
@@ -95,7 +101,7 @@ def expect_update(cache: Any, index: int) -> bool:
 
 def adopt(cache: Any, index: int, key: Tensor) -> CausalState | None:
     """If `key` is all that an ordinary layer of the cache holds, put in its place a state for the caller to fill."""
-    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    layer = layer_of(cache, index)
     if layer.__class__ is not DynamicLayer or layer.keys is not key:
         return None
     cache.layers[index] = StateLayer(CausalState(), key.shape[2])

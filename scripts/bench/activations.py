@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from kattn.measuring.tail import Tail, query_errors
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -25,6 +24,7 @@ from kattn.measuring.comparison import errors, mean_of_values
 from kattn.measuring.copies import as_batch, observed_twin, twin
 from kattn.measuring.plots import draw_tradeoff
 from kattn.measuring.resources import hardware
+from kattn.measuring.tails import Tail, query_errors
 
 CPU = torch.device("cpu")
 PLOTTED = [

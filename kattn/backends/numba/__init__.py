@@ -12,7 +12,7 @@ _WIDEST = 256
 
 
 def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked: bool, **facts: Any) -> bool:
-    if query.device.type != "cpu":
+    if not query.is_cpu:
         if asked:
             raise ValueError("backend='numba' needs CPU tensors")
         return False

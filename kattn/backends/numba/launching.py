@@ -54,7 +54,7 @@ def dense(x: Tensor) -> Tensor:
 
 
 def rows(x: Tensor) -> Rows:
-    return Rows(x.data_ptr(), x.stride(0), x.stride(1), x.shape[2])
+    return Rows(x.data_ptr(), *x.stride()[:2], x.shape[2])
 
 
 class _Announcer(event.Listener):

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from kattn.conversion.hf.held import HELD_CLASSES, Held, hold
 from kattn.conversion.hf.request import Request
 from kattn.conversion.hf.source import words
 from kattn.conversion.layers import Layer
 from kattn.methods.state import CausalState
-from kattn.models.cache import adopt, expect_update, find_cache, held_state
+from kattn.models.cache import adopt, expect_update, find_cache, held_state, layer_of
 from kattn.runtime import can_branch, needs_grad
 
 _SLOT = "kattn_slot"
@@ -24,13 +25,13 @@ class _Slot:
 
     cache: Any
     index: int
-    state: CausalState | None  # from earlier passes
+    state: CausalState | None  # of a fixed size, from earlier passes
     calls: int = 0
     replaced: Any = None  # the ordinary layer that this pass put a state in the place of
 
     @property
     def layer(self) -> Any:
-        return self.cache.layers[self.index] if self.index < len(self.cache.layers) else None
+        return layer_of(self.cache, self.index)
 
 
 def can_keep_state(layer: Layer) -> bool:
@@ -45,14 +46,18 @@ def can_keep_state(layer: Layer) -> bool:
 def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A forward pre-hook that lets the attention function see the cache. Training has no use for a state."""
     cache = find_cache([*args, *kwargs.values()])
-    if cache is None or not module.kattn.is_switched_on(module.config):
+    if cache is None:
         return None
-    if not expect_update(cache, module.layer_idx) and module.training:
+    index, method = module.layer_idx, module.kattn.method
+    layer, hidden = layer_of(cache, index), args[0] if args else kwargs.get("hidden_states")
+    is_short = type(layer) is DynamicLayer and method.keeps_keys and hidden is not None
+    if is_short and layer.get_seq_length() + hidden.shape[-2] <= method.plain_length(hidden):
+        return None  # most tokens are decoded here, where every microsecond shows
+    if not module.kattn.is_switched_on(module.config) or (not expect_update(cache, index) and module.training):
         return None
-    slot = _Slot(cache, module.layer_idx, held_state(cache, module.layer_idx))
-    if isinstance(layer := slot.layer, Held):
+    if isinstance(layer, Held):
         layer.is_expected = True
-    return args, {**kwargs, _SLOT: slot}
+    return args, {**kwargs, _SLOT: _Slot(cache, index, held_state(cache, index))}
 
 
 def resume(request: Request) -> dict[str, Any] | None:
@@ -98,7 +103,7 @@ def _with_every_key(request: Request, slot: _Slot) -> dict[str, Any] | None:
             layer.release().kattn_is_refused = True
             return None
         if layer.state.method == method and _is_plain(request, layer):
-            padding = None if request.mask is None else request.mask.key_mask(layer.length)
+            padding = _padding(request, layer.length)
             if _agrees(padding, layer.state):
                 return _taken(request, layer, padding)
         request.key, request.value = layer.keys, layer.values
@@ -114,7 +119,7 @@ def _with_every_key(request: Request, slot: _Slot) -> dict[str, Any] | None:
         or (length := int(layer.get_seq_length())) <= method.plain_length(request.query)
     ):
         return None
-    padding = None if request.mask is None else request.mask.key_mask(length)
+    padding = _padding(request, length)
     if method.is_exact and request.stock == "eager" and padding is not None and length == request.query.shape[2]:
         return None  # an eager function has an answer of its own for queries that see no key
     request.key, request.value = hold(layer).pending  # type: ignore[misc]
@@ -135,16 +140,21 @@ def _is_plain(request: Request, layer: Any) -> bool:
     return request.is_causal and mask.pattern.segment_ids is None and int(mask.first_query()) + query.shape[2] == length
 
 
+def _padding(request: Request, length: int) -> Tensor | None:
+    padding = None if request.mask is None else request.mask.key_mask(length)
+    return None if padding is None or padding.all() else padding.bool()
+
+
 def _agrees(padding: Tensor | None, state: CausalState) -> bool:
     """Whether the mask hides the same earlier tokens as it did."""
-    earlier = None if padding is None else padding[:, : state.length].bool()
+    earlier = None if padding is None else padding[:, : state.length]
     if earlier is None or state.mask is None:
         return all(mask is None or bool(mask.all()) for mask in (earlier, state.mask))
     return earlier.equal(state.mask)
 
 
 def _taken(request: Request, layer: Held, padding: Tensor | None) -> dict[str, Any]:
-    options = _options(request, layer.state, None if padding is None else padding.bool())
+    options = _options(request, layer.state, padding)
     layer.take_pending(options["key_mask"])
     return options
 

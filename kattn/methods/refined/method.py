@@ -73,7 +73,7 @@ class Refined(Remembering):
     def plain_length(self, query: Tensor) -> int:
         if not self._falls_back:
             return min(self.chunk, SHORT)
-        return SHORT if query.device.type == "cpu" else 2**62  # it is not known to beat a GPU's fused attention
+        return SHORT if query.is_cpu else 2**62  # it is not known to beat a GPU's fused attention
 
     def _most_exact(self, query: Tensor) -> int:
         return self.plain_length(query) if self._falls_back else max(2 * CLUSTER, self.budget or 0)
