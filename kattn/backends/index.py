@@ -8,7 +8,7 @@ from torch import Tensor
 
 CLUSTER = 32  # keys to a landmark; docs/development.md has why not 16 or 64
 UNLIMITED = 2**31
-FAVOURED = 1e4  # a score above all that are earned
+SCOUTED = 3  # blocks of scouts on each side of a query's own
 
 # A tree halves each node along a direction found by balanced 2-means on a sample of its points.
 TREE_SAMPLE, TREE_STEPS = 128, 3
@@ -74,7 +74,7 @@ class Routing(NamedTuple):
 
     thresholds: Tensor  # [N, 1 or Lq]; minus infinity asks for exact attention
     most: int = UNLIMITED  # clusters for a query
-    homes: Tensor | None = None  # [N, Lq, K], int32: clusters that a query takes first, whatever their scores
+    places: Tensor | None = None  # [Lq], int32: where each query lies among the scouts, in self-attention
 
 
 @dataclass
@@ -84,6 +84,10 @@ class Index:
     A query q is as unusual as u, the length of its logits against `gauge`. It sees cluster c exactly where
     log(the landmark's share of its weight) + risk[0, c] + u risk[1, c] + u² risk[2, c] is above its threshold,
     and every cluster if u is above `strange`.
+
+    `scouts` are some of the keys again, in their own order and in blocks of `CLUSTER`. A query looks at the first and
+    the last block, and at those about its place. A scout's share, with its bias, can take its cluster above the
+    threshold too. And no share is measured against less than the weight of the best scout.
     """
 
     members: Table  # cluster after cluster
@@ -91,3 +95,5 @@ class Index:
     risk: Tensor  # [N, 3, C]
     gauge: Table
     strange: float
+    scouts: Table
+    labels: Tensor  # [N, scouts], int32: the cluster of each

@@ -58,7 +58,7 @@ def attend_clusters(
             limits = torch.zeros_like(stops)[None].to(key.device), stops[None].to(key.device)
             parts.append(banded(query, key, value, *limits, width=near.length, first=0, scale=scale))
     if far is not None and routing is not None:
-        thresholds, most, homes = routing
+        thresholds, most, places = routing
         if most >= far.landmarks.length and query.device.type == "cpu" and thresholds.isneginf().all():
             parts.append(attend(query, *(x[None] for x in far.members.read()), scale=scale))
             counts += far.landmarks.length
@@ -66,10 +66,10 @@ def attend_clusters(
             heads, group = len(thresholds), len(out) // len(thresholds)
             lse = parts[0][1].detach() if parts else torch.full_like(counts, -math.inf)
             thresholds = thresholds.expand(heads, out.shape[1]).repeat(1, group)
-            homes = None if homes is None else homes.repeat(1, group, 1)
+            places = None if places is None else places.repeat(group)
             rows = (query * scale).reshape(heads, -1, query.shape[3])
             found, lse, counts = _kernels(near).attend_far(
-                rows, lse.reshape(heads, -1), far, Routing(thresholds, most, homes)
+                rows, lse.reshape(heads, -1), far, Routing(thresholds, most, places)
             )
             parts.append((found.view(1, *out.shape), lse.reshape(query.shape[:3])))
     out.copy_((merge(*parts) if len(parts) > 1 else parts[0])[0][0])

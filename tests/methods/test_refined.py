@@ -213,3 +213,24 @@ def test_queries_outside_the_query_mask_are_never_read(causal):
         for fill in (0.0, 9.0)
     ]
     assert torch.equal(*outs)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("causal", "wanted", "is_scouted"),
+    [
+        (True, 0, True),
+        (True, 31, True),
+        (False, 1999, True),
+        (False, 1500, True),
+        (False, 1430, True),
+        (False, 700, False),
+    ],
+)
+def test_a_sink_or_a_neighbour_is_found_though_it_does_not_stand_out(causal, wanted, is_scouted, backend):
+    query, key, value = gaussian(2000, batch=1, heads=8, dim=64)
+    query *= 2
+    query[0, :, 1500] = 2.2 * key[0, :, wanted]
+    methods = (kattn.Refined(budget=32), kattn.Exact())
+    out, exact = (kattn.attention(query, key, value, method, is_causal=causal)[0, :, 1500] for method in methods)
+    assert (error(out, exact) < 0.02) == is_scouted

@@ -37,7 +37,7 @@ def forward_by_rows(
         tensors, pattern = [_heads(x, rows) for x in (key, value, bias, query, out, notes)], reach(rows.start)
         # Few heads at a time, so that their table is still in the cache, and its pages are faulted in once.
         for heads in spans(len(tensors[0]), max(_SLAB // key[0, 0].numel(), torch.get_num_threads())):
-            keys = [None if x is None else x[heads] for x in tensors[:3]]
+            keys: Any = [None if x is None else x[heads] for x in tensors[:3]]
             own = [x[heads.start * group : heads.stop * group] for x in tensors[3:]]
             table = table if table is not None and len(table.words) == len(keys[0]) else Table(keys[0], keys[1])
             table.truncate(0)

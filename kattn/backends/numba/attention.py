@@ -28,7 +28,7 @@ from kattn.runtime import LOG2E
 _STRETCH = 2**17  # words of queries and sums that a task keeps in the L2 cache
 _TILE_SCRATCH = (2 * LINE + 2 * WIDTH) * ROWS + 3 * 256  # logits, weights, partial sums; a query, zeros, factors
 _AHEAD = 6  # tokens; a processor does not foresee rows that lie far apart
-_NO_INDEX = Far(NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, 0, 0.0, 0, 0, 0, 0, NO_ROWS, NO_ROWS, NO_ROWS)
+_NO_INDEX = Far(NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, 0, 0, 0.0, 0, 0, 0, 0, 0, NO_ROWS, NO_ROWS)
 
 
 class Near(NamedTuple):
@@ -65,7 +65,7 @@ def attend(
         parts += -parts % (threads // math.gcd(threads, heads))
     stretch = -(-tokens // parts)
     room, marks = padded(stretch * group + ROWS), padded(far.landmarks.length)
-    scratch = room * (layout.depth + layout.width + marks // WIDTH + 9) + (ROWS + 1) * marks + _TILE_SCRATCH + 4 * WIDTH
+    scratch = room * (layout.depth + layout.width + marks // WIDTH + 9) + 2 * ROWS * marks + _TILE_SCRATCH + 4 * WIDTH
     work = heads * max(group * tokens, ROWS) * (near.blocks.length + marks + far.members.length) * layout.width
     results = (NO_ROWS if out is None else rows(out), rows(notes))
     sizes = Work(heads, group, tokens, stretch, room)
@@ -107,8 +107,8 @@ def _carve(scratch: int, layout: Layout, room: int, marks: int) -> Any:
     weights = logits + ROWS * LINE
     partial = weights + ROWS * LINE
     landmarks = partial + 2 * ROWS * WIDTH
-    staging = landmarks + (ROWS + 1) * marks
-    words = room * (layout.width + layout.depth + 3) + (ROWS + 1) * marks + _TILE_SCRATCH
+    staging = landmarks + 2 * ROWS * marks
+    words = room * (layout.width + layout.depth + 3) + 2 * ROWS * marks + _TILE_SCRATCH
     sums = Sums(
         queries,
         each,

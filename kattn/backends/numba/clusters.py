@@ -41,9 +41,16 @@ def attend_noted(
         return notes
     thresholds, risk = dense(routing.thresholds), dense(index.risk).contiguous()
     other_lse = None if other_lse is None else dense(other_lse)[..., None]
-    tables = (index.members.blocks, index.landmarks.blocks, index.gauge.blocks)
+    tables = (
+        index.members.blocks,
+        index.landmarks.blocks,
+        index.gauge.blocks,
+        index.scouts.blocks,
+        index.labels.data_ptr(),
+    )
     strides = thresholds.stride(0), thresholds.stride(1) if thresholds.shape[1] > 1 else 0
-    optional = (NO_ROWS if x is None else rows(x) for x in (routing.homes, other_lse, routes))
-    far = Far(*tables, risk.data_ptr(), index.strange, thresholds.data_ptr(), *strides, routing.most, *optional)
+    places = 0 if routing.places is None else routing.places.data_ptr()
+    optional = (NO_ROWS if x is None else rows(x) for x in (other_lse, routes))
+    far = Far(*tables, risk.data_ptr(), index.strange, thresholds.data_ptr(), *strides, routing.most, places, *optional)
     attention.attend(query, near, reach, scale, out, notes, far)
     return notes

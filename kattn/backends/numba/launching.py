@@ -54,7 +54,8 @@ def dense(x: Tensor) -> Tensor:
 
 
 def rows(x: Tensor) -> Rows:
-    return Rows(x.data_ptr(), *x.stride()[:2], x.shape[2])
+    strides = x.stride()
+    return Rows(x.data_ptr(), strides[0], strides[1], x.shape[2])
 
 
 class _Announcer(event.Listener):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kattn.backends.index import FAVOURED
+from kattn.backends.index import SCOUTED
 from kattn.backends.numba.launching import Rows, function, inlined
-from kattn.backends.numba.products import ROWS
+from kattn.backends.numba.products import ROWS, row_totals
 from kattn.backends.numba.softmax import LINE, Sums, raise_level, score, score_blocks, weigh, weigh_blocks
 from kattn.backends.numba.tables import Blocks, Layout, blocks_of, row_of
 from kattn.backends.numba.vectors import (
@@ -40,13 +40,15 @@ class Far(NamedTuple):
     members: Blocks
     landmarks: Blocks
     gauge: Blocks
+    scouts: Blocks
+    labels: int
     risk: int
     strange: float
     thresholds: int  # their address
     threshold_head_stride: int
     threshold_stride: int
     most: int  # clusters for a query
-    homes: Rows
+    places: int
     other_lse: Rows
     routes: Rows  # if it has an address, they are written there and nothing is attended
 
@@ -55,7 +57,7 @@ class Routes(NamedTuple):
     """Pointers to scratch."""
 
     logits: Any  # [ROWS, landmarks]
-    scores: Any  # [landmarks]
+    scores: Any  # the same
     bits: Any  # [landmarks / 32, stride]: for each row, the clusters that it sees exactly
     stride: int
     counts: Any  # for each row, how many those are
@@ -92,21 +94,52 @@ def cut_for(scores: Any, count: int, most: int, low: Any) -> Any:
 
 
 @function
+def _scout(layout: Layout, sums: Sums, routes: Routes, far: Far, head: int, rows: Any, tokens: Any) -> None:
+    """Raise the scores of the clusters whose scouts matter, and the rows' estimates of their weight."""
+    last, stride = (far.scouts.length - 1) // WIDTH, (far.landmarks.length + WIDTH - 1) // WIDTH * WIDTH
+    gaps, estimates, homes = sums.factors, sums.factors + WIDTH, routes.chosen
+    for r in range(ROWS):
+        homes[r] = ints(far.places)[tokens[rows[r]]] // WIDTH if far.places else -SCOUTED
+    b = 0
+    while b <= last:
+        block, following = blocks_of(far.scouts, head) + b * layout.size, max(last, b + 1)
+        score_blocks(layout, sums, rows, block, 1, sums.logits, LINE)
+        labels = ints(far.labels) + (head * far.scouts.length + b * WIDTH)
+        for r in range(ROWS):
+            if b < homes[r] + SCOUTED:
+                following = min(following, max(homes[r] - SCOUTED, b + 1))
+            if b == 0 or b == last or abs(b - homes[r]) <= SCOUTED:
+                x, scores = (
+                    where(first_lanes(far.scouts.length - b * WIDTH), load(sums.logits + r * LINE), -math.inf),
+                    routes.scores + r * stride,
+                )
+                plain = x - load(block + (layout.scales + WIDTH))
+                if plain > estimates[r]:
+                    estimates[r] = peak(plain)
+                lanes = x > gaps[r] + estimates[r]
+                while lanes:
+                    j = lowest_bit(lanes)
+                    scores[labels[j]] = max(scores[labels[j]], sums.logits[r * LINE + j])
+                    lanes &= lanes - np.uint32(1)
+        b = following
+
+
+@function
 def attend_landmarks(layout: Layout, sums: Sums, routes: Routes, far: Far, head: int, rows: Any, tokens: Any) -> None:
     """Route a tile of rows, and add the landmarks that stay."""
     count = far.landmarks.length
     blocks, marks = (count + WIDTH - 1) // WIDTH, blocks_of(far.landmarks, head)
     stride, risk = blocks * WIDTH, floats(far.risk) + 3 * head * count
-    for r in range(ROWS):
-        sums.factors[r] = 0
+    gaps, estimates = sums.factors, sums.factors + WIDTH  # a row's cut is the sum of the two
+    store(gaps, 0)
     for b in range((far.gauge.length + WIDTH - 1) // WIDTH):
-        score_blocks(layout, sums, rows, blocks_of(far.gauge, head) + b * layout.size, 1, sums.logits, LINE)
+        score_blocks(layout, sums, rows, blocks_of(far.gauge, head) + b * layout.size, 1, sums.logits, WIDTH)
         for r in range(ROWS):
-            x = load(sums.logits + r * LINE)
-            sums.factors[r] += total(x * x)
+            store(sums.logits + r * WIDTH, load(sums.logits + r * WIDTH) * load(sums.logits + r * WIDTH))
+        store(gaps, load(gaps) + row_totals(sums.logits))
     score_blocks(layout, sums, rows, marks, blocks, routes.logits, stride)
     for r in range(ROWS):
-        row, logits, u = rows[r], routes.logits + r * stride, np.sqrt(sums.factors[r]) * np.float32(1 / LOG2E)
+        row, logits, u = rows[r], routes.logits + r * stride, np.sqrt(gaps[r]) * np.float32(1 / LOG2E)
         last = logits + (stride - WIDTH)
         store(last, where(first_lanes(count - stride + WIDTH), load(last), -math.inf))
         raise_level(sums, layout.width, row, logits, stride)
@@ -115,20 +148,24 @@ def attend_landmarks(layout: Layout, sums: Sums, routes: Routes, far: Far, head:
             x, left = load(logits + j), count - j
             weight += exp2(x - sums.levels[row])
             doubt = (load_first(risk + (2 * count + j), left) * u + load_first(risk + (count + j), left)) * u
-            store(routes.scores + j, (doubt + load_first(risk + j, left)) * LOG2E + x)
-        homes = ints(far.homes.address) + (head * far.homes.head_stride + tokens[row] * far.homes.stride)
-        for j in range(far.homes.width - 1, -1, -1):
-            routes.scores[homes[j]] = sums.levels[row] + np.float32(FAVOURED - j)
-        estimate = sums.levels[row] + np.log2(sums.totals[row] + total(weight))
+            store(routes.scores + (r * stride + j), (doubt + load_first(risk + j, left)) * LOG2E + x)
+        estimates[r] = sums.levels[row] + np.log2(sums.totals[row] + total(weight))
         if far.other_lse.address:
-            estimate = np.logaddexp2(estimate, row_of(far.other_lse, head, tokens[row])[0] * np.float32(LOG2E))
-        cut = threshold_of(far, head, tokens[row]) * np.float32(LOG2E) + estimate
-        cut = np.float32(-math.inf) if u > far.strange else cut
-        if far.most < count and _count_above(routes.scores, stride, cut) > far.most:
-            cut = cut_for(routes.scores, stride, far.most, max(cut, sums.levels[row] - np.float32(1000)))
+            estimates[r] = np.logaddexp2(estimates[r], row_of(far.other_lse, head, tokens[row])[0] * np.float32(LOG2E))
+        gaps[r] = -math.inf if u > far.strange else threshold_of(far, head, tokens[row]) * LOG2E
+    _scout(layout, sums, routes, far, head, rows, tokens)
+    for r in range(ROWS):
+        row, logits, scores, cut = (
+            rows[r],
+            routes.logits + r * stride,
+            routes.scores + r * stride,
+            gaps[r] + estimates[r],
+        )
+        if far.most < count and _count_above(scores, stride, cut) > far.most:
+            cut = cut_for(scores, stride, far.most, max(cut, sums.levels[row] - np.float32(1000)))
         chosen = 0
         for b in range(blocks):
-            lanes = load(routes.scores + b * WIDTH) > cut
+            lanes = load(scores + b * WIDTH) > cut
             routes.bits[b * routes.stride + row] = lanes
             chosen += count_bits(lanes)
             store(logits + b * WIDTH, where(lanes, -math.inf, load(logits + b * WIDTH)))

@@ -81,7 +81,7 @@ class _Scan(sweeps.Scan):
 
         widths = (0 if mode == _QUERY_GRADIENTS else width, 1, 0 if mode == _OUTPUT else dim)
         results = [fresh(batch, heads, length, size) for size in widths]
-        sides = [_Side(*map(flat, side), heads // side.tokens.shape[1]) for side in (readers, writers)]  # type: ignore[call-arg]
+        sides = [_Side._make([*map(flat, side), heads // side.tokens.shape[1]]) for side in (readers, writers)]
         table = F.pad(self.projections * (self.root * LOG2E), (0, -dim % WIDTH, 0, spare)).contiguous()
         state = [F.pad(carried[0], (0, -width % WIDTH, 0, spare)), *(F.pad(x, (0, spare)) for x in carried[1:])]
         state = [x.contiguous() for x in state]

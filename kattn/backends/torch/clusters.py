@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.backends import index
-from kattn.backends.index import CLUSTER, FAVOURED, TREE_SAMPLE, TREE_STEPS, Index, Metric, Routing, Summary
+from kattn.backends.index import CLUSTER, SCOUTED, TREE_SAMPLE, TREE_STEPS, UNLIMITED, Index, Metric, Routing, Summary
 from kattn.runtime import add_rows, recomputed, spans, tile_elements, widen
 
 _HEIGHT = 16  # queries that meet a cluster in one tile
@@ -126,8 +126,9 @@ def attend_far(query: Tensor, near_lse: Tensor, far: Index, routing: Routing) ->
     tables: Any = (far.gauge, far.landmarks, far.members)
     pieces, widths, count = [piece for table in tables for piece in table.pieces], tables[0].sizes, far.landmarks.length
     lengths = [table.length for table in tables]
-    risk, strange, (thresholds, most, homes) = far.risk, far.strange, routing
-    homes = query.new_empty(*query.shape[:2], 0, dtype=torch.long) if homes is None else homes.long()
+    risk, strange, labels, (thresholds, most, places) = far.risk, far.strange, far.labels.long(), routing
+    scouts, _, sizes = torch.cat(getattr(far.scouts, "pieces"), 1).split(widths, 2)  # noqa: B009
+    homes = (torch.full_like(near_lse[0], -UNLIMITED, dtype=torch.long) if places is None else places // CLUSTER)[None]
 
     def run(heads: slice, query: Tensor, near_lse: Tensor, thresholds: Tensor, homes: Tensor, *pieces: Tensor) -> Any:
         joined = torch.cat([piece[heads] for piece in pieces], 1).split(lengths, 1)
@@ -136,9 +137,9 @@ def attend_far(query: Tensor, near_lse: Tensor, far: Index, routing: Routing) ->
         with torch.no_grad():
             unusual = (query @ directions.mT + offsets.mT).norm(dim=2, keepdim=True)
             scores = logits + unusual ** torch.arange(3, device=query.device) @ risk[heads]
-            scores = scores - torch.logaddexp(near_lse, logits.logsumexp(2))[..., None]
-            for j in reversed(range(homes.shape[2])):
-                scores.scatter_(2, homes[..., j, None], FAVOURED - j)
+            seen, found = _scouted(query, scouts[heads], homes[0])
+            scores.scatter_reduce_(2, labels[heads, None, seen].expand_as(found), found + sizes[heads, seen].mT, "amax")
+            scores -= torch.logaddexp(near_lse, logits.logsumexp(2)).maximum(found.amax(2))[..., None]
             chosen = (scores > thresholds[..., None]) | (unusual > strange)
             if most < keys.shape[1]:
                 chosen &= torch.zeros_like(chosen).scatter_(2, scores.topk(most).indices, True)
@@ -147,11 +148,22 @@ def attend_far(query: Tensor, near_lse: Tensor, far: Index, routing: Routing) ->
 
     pairs, rows = tile_elements(query.device) // 4, []
     for heads in spans(len(query), max(pairs // (query.shape[1] * count), 1)):
-        blocks = zip(*(x[heads].split(max(pairs // count, 256), 1) for x in (query, near_lse, thresholds, homes)))
+        blocks = zip(
+            *(x.split(max(pairs // count, 256), 1) for x in (query[heads], near_lse[heads], thresholds[heads], homes))
+        )
         parts = [recomputed(functools.partial(run, heads), *block, *pieces) for block in blocks]
         rows.append([torch.cat(column, 1) for column in zip(*parts)])
     out, lse, counts = (torch.cat(column) for column in zip(*rows))
     return out, lse, counts
+
+
+def _scouted(query: Tensor, scouts: Tensor, homes: Tensor) -> tuple[Tensor, Tensor]:
+    """The scouts that any of the queries looks at, and each query's logits for them."""
+    blocks = torch.arange(scouts.shape[1], device=query.device) // CLUSTER
+    is_end = (blocks == 0) | (blocks == blocks[-1])
+    seen = (is_end | ((blocks >= homes.min() - SCOUTED) & (blocks <= homes.max() + SCOUTED))).nonzero()[:, 0]
+    looks = is_end[seen] | ((blocks[seen] - homes[:, None]).abs() <= SCOUTED)
+    return seen, (query @ scouts[:, seen].mT).masked_fill_(~looks, -math.inf)
 
 
 def _with_members(

@@ -50,8 +50,8 @@ def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     index, method = module.layer_idx, module.kattn.method
     layer, hidden = layer_of(cache, index), args[0] if args else kwargs.get("hidden_states")
-    is_short = type(layer) is DynamicLayer and method.keeps_keys and hidden is not None
-    if is_short and layer.get_seq_length() + hidden.shape[-2] <= method.plain_length(hidden):
+    is_plain = type(layer) is DynamicLayer and method.keeps_keys
+    if is_plain and hidden is not None and layer.get_seq_length() + hidden.shape[-2] <= method.plain_length(hidden):
         return None  # most tokens are decoded here, where every microsecond shows
     if not module.kattn.is_switched_on(module.config) or (not expect_update(cache, index) and module.training):
         return None

@@ -57,7 +57,7 @@ class Past(Row):
 
     @property
     def nbytes(self) -> int:
-        index = () if (x := self.index) is None else (x.members, x.landmarks, x.risk, x.gauge)
+        index = () if (x := self.index) is None else (x.members, x.landmarks, x.risk, x.gauge, x.scouts)
         parts: list[Any] = [self.recent, *self.orders, *self.queries.values(), *index]
         return sum(part.nbytes for part in parts)
 
@@ -141,7 +141,7 @@ class Past(Row):
         key, value = self.recent.read()
         shapers = (widen(queries) * step.scale).reshape(heads, -1, queries.shape[2])
         self.recent, far = self.recent.empty(min(final - length, self.chunk) + self.overlap), self.far
-        self.index, order = extend(index, self.recent, shapers, key[:, :count], value[:, :count], room)
+        self.index, order = extend(index, self.recent, shapers, key[:, :count], value[:, :count], room, CLUSTER)
         self.recent.append(key[:, count:], value[:, count:])
         self.orders.append(order + far)
         self.owns_index, self.queries = True, {}

@@ -32,9 +32,12 @@ def new_table(kind: Any, queries: Tensor, key: Tensor, value: Tensor, tolerance:
 
 
 def extend(
-    index: Index | None, like: Table, queries: Tensor, key: Tensor, value: Tensor, room: int
+    index: Index | None, like: Table, queries: Tensor, key: Tensor, value: Tensor, room: int, scouts: int
 ) -> tuple[Index, Tensor]:
-    """`index`, whose tables grow in place, with further keys; and their order there. It expects `room` keys in all."""
+    """`index`, whose tables grow in place, with further keys; and their order there.
+
+    It expects `room` keys in all. A new one keeps the first `scouts` of them as its scouts.
+    """
     queries = queries.nan_to_num(0, 0, 0).clamp(-_HUGE, _HUGE)  # or one bad query would spoil the others
     mean = queries.mean(1, keepdim=True)
     residuals = queries - mean
@@ -56,7 +59,12 @@ def extend(
         risk = _risk(summary) if index is None else torch.cat([index.risk, _risk(summary)], 2)
         gauge, directions = like.empty(key.shape[2], centred=False), _directions(covariance, sphere, key, order)
         gauge.append(directions, values[:, :1].expand(-1, key.shape[2], -1), -(directions @ mean.mT)[..., 0])
-    return Index(members, landmarks, risk, gauge, tuning.STRANGE), order
+        kept = (
+            _scouts(like, key, order, risk[:, 0], scouts, value.shape[2])
+            if index is None
+            else (index.scouts, index.labels)
+        )
+    return Index(members, landmarks, risk, gauge, tuning.STRANGE, *kept), order
 
 
 def _risk(summary: Summary) -> Tensor:
@@ -80,11 +88,14 @@ def _directions(covariance: Tensor, sphere: Tensor, key: Tensor, order: Tensor) 
     return torch.linalg.cholesky_ex(torch.lerp(forms[0], forms[1], tuning.RARITY))[0].mT
 
 
-def homes(order: Tensor, queries: int) -> Tensor:
-    """The clusters of each token's own key and its neighbours'. What sets a query apart often sets those apart too."""
-    length = order.shape[1]
-    places = torch.arange(max(queries, length), device=order.device, dtype=torch.int32)
+def _scouts(like: Table, key: Tensor, order: Tensor, sizes: Tensor, count: int, width: int) -> tuple[Table, Tensor]:
+    """The first `count` keys, each with its cluster's size of error; and their clusters."""
     labels = torch.empty_like(order, dtype=torch.int32)
-    labels.scatter_(1, order.long(), (places[:length] // CLUSTER).expand_as(order))
-    around = places[:, None] + torch.tensor(tuning.NEIGHBOURS, device=order.device)
-    return labels.gather(1, around.clamp(0, length - 1).flatten().expand(len(order), -1)).unflatten(1, around.shape)
+    labels.scatter_(
+        1, order.long(), (torch.arange(order.shape[1], device=key.device) // CLUSTER).int().expand_as(order)
+    )
+    table, labels = like.empty(count), labels[:, :count].contiguous()
+    table.append(
+        key[:, :count], key.new_zeros(width).expand(*labels.shape, -1), sizes.gather(1, labels.long()) + tuning.SCOUTING
+    )
+    return table, labels

@@ -16,7 +16,7 @@ from kattn.methods.exact import Exact, Remembering
 from kattn.methods.history import Row, Step, by_causal_row
 from kattn.methods.refined import tuning
 from kattn.methods.refined.causal import Past
-from kattn.methods.refined.indexing import extend, homes, new_table, some_of
+from kattn.methods.refined.indexing import extend, new_table, some_of
 from kattn.methods.refined.probes import Trial, probe
 from kattn.methods.rows import by_row
 from kattn.ops.clusters import attend_clusters, table_type
@@ -54,9 +54,9 @@ class Refined(Remembering):
     def _falls_back(self) -> bool:
         return self.fallback and self.budget is None
 
-    def routing(self, trial: Trial, table: Table, homes: Tensor | None = None) -> Routing:
+    def routing(self, trial: Trial, table: Table, places: Tensor | None = None) -> Routing:
         thresholds = trial.thresholds(self.tolerance, table.price if self._falls_back else 0.0)
-        return Routing(thresholds, UNLIMITED if self.budget is None else min(self.budget // CLUSTER, UNLIMITED), homes)
+        return Routing(thresholds, UNLIMITED if self.budget is None else min(self.budget // CLUSTER, UNLIMITED), places)
 
     def exact_reason(self, *, independent_queries: bool) -> str | None:
         return "Refined pools queries, which would leak across a decoder's positions" if independent_queries else None
@@ -117,12 +117,13 @@ class Refined(Remembering):
             near.append(key, value)
             stops = torch.full((query.shape[1],), near.length)
         else:
-            far, order = extend(None, near, shapers, key, value, key.shape[1])
-            own = homes(order, query.shape[1]) if shaping.shape[1] == key.shape[1] else None
+            length, is_self = key.shape[1], shaping.shape[1] == key.shape[1]
+            far = extend(None, near, shapers, key, value, length, length if is_self else CLUSTER)[0]
+            places = torch.arange(query.shape[1], device=key.device, dtype=torch.int32) if is_self else None
             some = sample(shaping.shape[1], -(-tuning.PROBES // group), key.device, seed=1)
             options = (heads, value.shape[2]), call.scale, tuning.CEILING * self.tolerance
-            trial = probe(shaping[:, some], None, near, far, *options, None if own is None else own[:, some])
-            routing = self.routing(trial, near, own)
+            trial = probe(shaping[:, some], None, near, far, *options, None if places is None else places[some])
+            routing = self.routing(trial, near, places)
         counts = attend_clusters(query, near, far, routing, out, scale=call.scale, stops=stops)
         if call.extras.usage is not None:
             call.extras.usage.add(counts, counts.numel() * near.length, far)

@@ -49,7 +49,7 @@ def probe(
     shape: tuple[int, int],
     scale: float,
     ceiling: float,
-    homes: Tensor | None = None,
+    places: Tensor | None = None,
 ) -> Trial:
     """Try the ladder on `query` [H, P, D]. `shape` is the number of key heads and the values' width."""
     (heads, width), rungs = shape, tuning.RUNGS
@@ -61,7 +61,7 @@ def probe(
         return Trial(ceiling, squares, squares.new_zeros(heads, rungs), squares.new_zeros(heads, rungs))
     ladder = math.log(ceiling) - torch.arange(rungs, device=query.device) * math.log(tuning.RUNG)
     thresholds = (squares.log() / 2 + ladder).repeat(1, query.shape[1])
-    routing = Routing(thresholds, homes=None if homes is None else homes.repeat_interleave(rungs, 1))
+    routing = Routing(thresholds, places=None if places is None else places.repeat_interleave(rungs))
     query, tried = query.repeat_interleave(rungs, 1), exact.repeat_interleave(rungs, 1)
     stops = None if stops is None else stops.repeat_interleave(rungs)
     counts = attend_clusters(query, near, far, routing, tried, scale=scale, stops=stops)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kattn.approx.kmeans import sample
-from kattn.backends.index import CLUSTER, FAVOURED, TREE_SAMPLE, TREE_STEPS
+from kattn.backends.index import CLUSTER, SCOUTED, TREE_SAMPLE, TREE_STEPS
 from kattn.methods.refined import tuning as t
 
 
@@ -65,9 +65,12 @@ def _attend(query: Tensor, rows: Tensor, head: Any, index: Any, threshold: Any, 
     logits, coarse = query @ key.T, query @ keys.T + bias
     logits = logits.masked_fill((torch.arange(len(key)) > rows[:, None]) & is_causal, -math.inf)
     estimate = torch.cat([coarse, logits[:, labels == len(clusters)]], 1).logsumexp(1, keepdim=True)
-    scores = coarse - estimate + unusual(query) ** torch.arange(3) @ doubts.T
-    for n, step in reversed(list(enumerate(() if is_causal else t.NEIGHBOURS))):
-        scores = scores.scatter(1, labels[(rows + step).clamp(0, len(key) - 1), None], FAVOURED - n)
+    scores, blocks = coarse + unusual(query) ** torch.arange(3) @ doubts.T, torch.arange(len(key)) // CLUSTER
+    nearby = (blocks == blocks[-1]) | ((blocks - rows[:, None] // CLUSTER).abs() <= SCOUTED)
+    scouted = logits.masked_fill(~((blocks == 0) | (nearby & (not is_causal))), -math.inf)
+    own = labels.clamp(max=len(clusters) - 1)
+    scores = scores.scatter_reduce(1, own.expand_as(logits), scouted + doubts[own, 0] + t.SCOUTING, "amax")
+    scores = scores - estimate.maximum(scouted.amax(1, keepdim=True))
     chosen = ((scores > threshold) | (unusual(query) > t.STRANGE)) & (
         scores.argsort(1, descending=True).argsort(1) < most
     )

@@ -1,8 +1,8 @@
 """Refined's tuned constants.
 
 They were fitted together, for the fewest keys at a given error of the worst queries, on activations at 8,192 tokens:
-DINOv2-small on the astronaut photograph, ModernBERT-base and SmolLM2-135M on Frankenstein, and SmolLM2-135M on JSON
-with UUID keys.
+DINOv2-small on the astronaut photograph, ModernBERT-base and SmolLM2-135M on Frankenstein, ModernBERT-base on masked
+WikiText-2, and SmolLM2-135M on JSON with UUID keys.
 """
 
 # Clustering
@@ -15,19 +15,19 @@ OVERLAP = 8  # a causal chunk stays exact for this fraction of the next
 
 # How far a member's logit may stand above its landmark's, for a query as unusual as u. With d the deviation within
 # the cluster and m that of its farthest member: u (SLOPE d + STEEP max(m - KNEE, 0) - SLACK) + u² (BEND d + ALARM).
-SLOPE, SLACK, BEND, ALARM = 1.0, 0.5, 0.5, 0.3
+SLOPE, SLACK, BEND, ALARM = 0.75, 0.5, 0.8, 0.3
 STEEP, KNEE = 1.6, 2.3  # heads that look up one token have wide clusters, and their queries line up with a member
 STRAY = 0.25  # how far d leans from the mean member to the farthest
 TIGHT = 0.7  # below this d, a landmark's error shrinks with it
 RARITY, RARITY_RIDGE = 0.15, 0.02  # the part of u that comes from directions that few queries use
-NEIGHBOURS = (0, -1, 1)  # in self-attention, the clusters of these tokens about a query are always exact
+SCOUTING = 1.0  # added to the score of a key that a query has looked at: a row's first and last, or its neighbours
 
 # Rare lookups: either the query or the key must stand out for their product to be large.
 STRANGE = 2.0  # a query more unusual than this is exact
 OUTLIER, REACH = 10.0, 8.0  # a member this far out, in a typical cluster's variances, adds its distance to the slope
 
 # Thresholds, as multiples of the tolerance times the size of a head's output
-CEILING, CAUSAL_CEILING = 1.6, 0.7  # probes see the mean error; these hold the worst queries'
+CEILING, CAUSAL_CEILING = 1.5, 0.75  # probes see the mean error; these hold the worst queries'
 RUNGS, RUNG = 4, 3.0  # thresholds tried, and the ratio between them
 PROBES, CAUSAL_PROBES = 48, 8  # queries for a key head; positions for a causal chunk
 MEMORY = 0.7  # of earlier chunks' probes
