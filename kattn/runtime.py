@@ -30,9 +30,32 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_graph() -> bool:
+    """Whether torch.compile, torch.export or torch.jit.trace is following the call."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether the graph is kept for other inputs, with no guard to say when it no longer holds."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_for_onnx() -> bool:
+    return is_recorded() and not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export()
+
+
+def is_surely(fact: Any) -> bool:
+    """Whether a comparison of sizes holds for all that torch.export allows. Asking it directly would fix the sizes."""
+    if not torch.compiler.is_exporting():
+        return bool(fact)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(fact)
+
+
 def can_branch(x: Tensor) -> bool:
     """Whether Python may look at `x` for free: no device to wait for and no graph to break."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
+    return x.is_cpu and not in_graph() and not is_transformed()
 
 
 def needs_grad(*tensors: Tensor) -> bool:

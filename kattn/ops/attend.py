@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kattn import backends
-from kattn.runtime import fake_attention, needs_grad, opaque, wide
+from kattn.ops import portable
+from kattn.runtime import fake_attention, is_for_onnx, needs_grad, opaque, wide, widen
 
 Partial = tuple[Tensor, Tensor]
 """Attention over some of the keys: the output [..., Dv] and its log-sum-exp [...]."""
@@ -28,6 +29,9 @@ def attend(
     A row that sees no key gives zeros and a log-sum-exp of minus infinity. Under `is_causal` the queries are the last
     positions.
     """
+    if is_for_onnx():
+        out, lse = weigh(portable.logits(query, key, bias, scale, is_causal), widen(value)[:, :, None])
+        return out.flatten(1, 2).to(query.dtype), lse.flatten(1, 2)
     if is_causal and (past := key.shape[2] - query.shape[2]):
         bias = None if bias is None else bias.expand(-1, -1, key.shape[2])
         own, before = (

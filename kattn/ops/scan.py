@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from kattn import backends
+from kattn.ops import portable
 from kattn.ops.attend import Partial
-from kattn.runtime import fake_attention, opaque, wide
+from kattn.runtime import fake_attention, is_for_onnx, opaque, wide
 
 
 def scan(
@@ -37,6 +38,8 @@ def scan(
         past = value.new_zeros(*shape, value.shape[-1], dtype=dtype), key.new_full(shape, -math.inf, dtype=dtype)
     if bias is None:
         bias = key.new_zeros(1, 1, key.shape[2], dtype=dtype)
+    if is_for_onnx():
+        return portable.scan(query, key, value, projections, bias, past, scale)
     return _Scan.apply(query, key, value, projections, bias, *past, scale, backends.current())
 
 
