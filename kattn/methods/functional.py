@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn import backends
+from kattn.methods import graphs
 from kattn.methods.base import Call, Extras, Method, Padding, Usage
 from kattn.methods.documents import by_document
 from kattn.methods.exact import Exact
@@ -19,7 +20,7 @@ from kattn.methods.state import CausalState
 from kattn.methods.transforms import as_one_step
 from kattn.ops.masks import checked_mask, scrub, true_mask, zero_padding
 from kattn.ops.ranks import Group
-from kattn.runtime import can_branch, is_transformed
+from kattn.runtime import can_branch, in_graph, is_transformed
 
 
 def attention(
@@ -78,9 +79,15 @@ def attention(
         return as_one_step(lambda *x: run(*x[:3], **dict(zip(named, x[3:]))), query, key, value, *named.values())
     device = query.device.type
     autocast = torch.is_autocast_enabled(device)
-    if autocast and query.dtype != torch.float64:
-        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+    query, key, value = autocast_inputs(query, key, value)
     _check_tensors(query, key, value)
+    if in_graph() and state is None and group is None and usage is None and attn_mask is None:
+        runs = Exact() if method.exact_reason(independent_queries=bool(independent_queries)) else method
+        facts = {"is_causal": is_causal, "is_packed": segment_ids is not None, "masked": key_mask is not None}
+        if not method.refusal(is_causal=is_causal) and graphs.needs_node(runs, query, key, **facts):
+            tensors = {"query": query, "key": key, "value": value, "key_mask": key_mask, "query_mask": query_mask}
+            tensors |= {"segment_ids": segment_ids, "projections": projections}
+            return _NODE(method, tensors, is_causal, scale, independent_queries, backend, dropout_p)
     same_masks = query_mask is key_mask
     key_mask = checked_mask("key_mask", key_mask, key)
     query_mask = (
@@ -117,9 +124,25 @@ def attention(
         return _run(method, call)
 
 
+def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device) or tensors[0].dtype == torch.float64:
+        return tensors
+    return tuple([x.to(torch.get_autocast_dtype(device)) for x in tensors])
+
+
+def _from_node(segment_ids: Tensor | None = None, **arguments: Any) -> Tensor:
+    """A graph cannot tell whether a row is packed, so transformers and the adapters say that each one is."""
+    is_packed = segment_ids is not None and bool((segment_ids != segment_ids[:, :1]).any())
+    return attention(**arguments, segment_ids=segment_ids if is_packed else None)
+
+
+_NODE = graphs.Node("attention", _from_node)
+
+
 def _run(method: Method, call: Call) -> Tensor:
     is_whole = call.extras.state is None and call.extras.group is None
-    if is_whole and method.runs_exact(call.query, call.key, is_causal=call.is_causal):
+    if is_whole and graphs.stays_exact(method, call.query, call.key, is_causal=call.is_causal):
         method = Exact()
     scrubbed = dataclasses.replace(
         call,
@@ -128,8 +151,8 @@ def _run(method: Method, call: Call) -> Tensor:
         value=scrub(call.value, call.padding.keys),
     )
     if call.extras.dropout_p and not (method.is_exact and is_whole):
-        kept = F.dropout(torch.ones_like(call.value[..., :1]), call.extras.dropout_p)
-        scrubbed = dataclasses.replace(scrubbed, value=scrubbed.value * kept).with_extras(dropout_p=0.0)
+        value = graphs.dropped(scrubbed.value, call.extras.dropout_p)
+        scrubbed = dataclasses.replace(scrubbed, value=value).with_extras(dropout_p=0.0)
     out = _shielded(method, scrubbed) if method.pools_queries else method.compute(scrubbed)
     return zero_padding(out.to(call.query.dtype), call.padding.queries)
 
