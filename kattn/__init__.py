@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kattn.backends import backend as backend
     from kattn.conversion.hf.loading import from_pretrained as from_pretrained
+    from kattn.conversion.hf.registering import register as register
     from kattn.conversion.plan import convert as convert
     from kattn.conversion.plan import layer_status as layer_status
     from kattn.conversion.plan import restore as restore
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from kattn.methods.performer import Performer as Performer
     from kattn.methods.refined import Refined as Refined
     from kattn.methods.reformer import Reformer as Reformer
+    from kattn.methods.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from kattn.methods.spelling import parse_method as parse_method
     from kattn.methods.state import CausalState as CausalState
     from kattn.nn.attention import Attention as Attention
@@ -40,10 +42,12 @@ _EXPORTS = {
     "kattn.methods.performer": ["Performer"],
     "kattn.methods.refined": ["Refined"],
     "kattn.methods.reformer": ["Reformer"],
+    "kattn.methods.sdpa": ["scaled_dot_product_attention"],
     "kattn.methods.spelling": ["parse_method"],
     "kattn.nn.attention": ["Attention"],
     "kattn.conversion.plan": ["convert", "layer_status", "restore"],
     "kattn.conversion.hf.loading": ["from_pretrained"],
+    "kattn.conversion.hf.registering": ["register"],
     "kattn.measuring.calibration": ["calibrate"],
     "kattn.measuring.measurement": ["measure", "measure_tensors"],
     "kattn.measuring.report": ["Report"],

@@ -51,7 +51,7 @@ def _convert(arguments: argparse.Namespace, folder: Path) -> None:
     methods = {pattern: parse_method(spelling) for pattern, spelling in arguments.layer}
     methods.setdefault("*", parse_method(arguments.method or "refined"))
     with common.progress() as progress, warnings.catch_warnings(record=True) as notices:
-        from kattn.conversion.plan import convert, layer_status
+        from kattn.conversion.plan import convert, layer_status, summary
         from kattn.measuring import samples, tables
         from kattn.measuring.calibration import calibrate
 
@@ -75,6 +75,7 @@ def _convert(arguments: argparse.Namespace, folder: Path) -> None:
         for s, errors in rows
     ]
     Console().print(tables.table(arguments.model, ["layer", "method", *headers], cells, left=2))
+    print(summary(model))
     for notice in notices:
         print(f"kattn: {notice.message}", file=sys.stderr)
 

@@ -3,6 +3,10 @@
 from kattn.conversion.hf.switching import TransformersLayer
 from kattn.conversion.layers import Layer
 from kattn.conversion.own import OwnLayer
+from kattn.conversion.sdpa.layer import SdpaLayer
 
-KINDS: tuple[type[Layer], ...] = (OwnLayer, TransformersLayer)
-NONE_FOUND = "no layer that uses transformers' attention interface or kattn.Attention"
+KINDS: tuple[type[Layer], ...] = (OwnLayer, TransformersLayer, SdpaLayer)
+NONE_FOUND = (
+    "no layer that uses scaled_dot_product_attention, nn.MultiheadAttention, transformers' attention interface "
+    "or kattn.Attention"
+)

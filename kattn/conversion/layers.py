@@ -10,9 +10,11 @@ from torch import nn
 
 from kattn.methods.base import Heads, Method
 from kattn.methods.exact import Exact
+from kattn.methods.graphs import is_exact_up_to
 from kattn.nn.mechanism import Mechanism
 
 NOT_CONVERTED = "not converted"
+ENDLESS = 2**40
 
 
 class LayerStatus(NamedTuple):
@@ -32,6 +34,7 @@ class Layer(ABC):
     obstacle: str | None = None  # to every approximation
     barrier: str | None = None  # to anything but the model's own code
     skips_work: bool = False  # whether kattn's exact attention leaves out masked keys that the model's own computes
+    longest: int | None = None  # the most tokens that the model can give it
 
     @classmethod
     @abstractmethod
@@ -55,6 +58,11 @@ class Layer(ABC):
     def settle(cls, model: nn.Module) -> None:
         """After `attach` or `detach`, bring whatever else the framework keeps into line with the layers."""
 
+    @classmethod
+    def saved_plan(cls, model: nn.Module) -> dict[str, tuple[Method, str | None]]:
+        """By path, the methods and reasons that came with a model which was loaded on exact attention."""
+        return {}
+
     @property
     def device(self) -> torch.device | str:
         return next((p.device for p in self.module.parameters() if not p.is_meta), "cpu")
@@ -63,6 +71,15 @@ class Layer(ABC):
         if (mechanism := self.mechanism) is None:
             return LayerStatus(self.path, Exact(), NOT_CONVERTED)
         return LayerStatus(self.path, mechanism.method, getattr(mechanism, "reason", None))
+
+    def idle_reason(self, method: Method) -> str | None:
+        """Why `method`, though attached, approximates none of this layer's calls."""
+        device = torch.device(self.device)
+        if is_exact_up_to(method, ENDLESS, device, is_causal=self.is_causal):
+            return f"{method} runs exact attention on {device.type}"
+        if self.longest and is_exact_up_to(method, self.longest, device, is_causal=self.is_causal):
+            return f"the model's {self.longest:,} positions are too few for {method} to approximate"
+        return None
 
     def exact_reason(self, method: Method) -> str | None:
         """Why `method` cannot run in this layer."""
@@ -73,6 +90,24 @@ class Layer(ABC):
             or method.refusal(is_causal=self.is_causal)
             or method.exact_reason(independent_queries=self.is_cross)
         )
+
+
+def ancestors(path: str, modules: dict[str, nn.Module]) -> list[nn.Module]:
+    """The modules around the one at `path`, nearest first."""
+    parts = path.split(".") if path else []
+    return [modules[".".join(parts[:n])] for n in reversed(range(len(parts)))]
+
+
+def setting(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name, None)
+    except RuntimeError:  # a config's answer where the setting varies by layer
+        return None
+
+
+def first_size(owners: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
+    found = (setting(owner, name) for owner in owners for name in names)
+    return next((size for size in found if isinstance(size, int)), None)
 
 
 def layers_of(model: nn.Module, kinds: Iterable[type[Layer]]) -> list[Layer]:

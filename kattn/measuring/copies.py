@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,7 +47,9 @@ def as_batch(model: nn.Module, inputs: Any) -> dict[str, Any]:
         raise TypeError(f"inputs must be a tensor or a tokenizer's or processor's output, not {type(inputs).__name__}")
     if not any(isinstance(x, Tensor) and x.numel() for x in inputs.values()):
         raise ValueError("inputs hold no tensor with anything in it; a tokenizer needs return_tensors='pt'")
-    weight = next(model.parameters())
+    weight = next(model.parameters(), None)
+    if weight is None:
+        return dict(inputs)
     return {
         name: x.to(weight.device, weight.dtype if x.is_floating_point() else None) if isinstance(x, Tensor) else x
         for name, x in inputs.items()
@@ -54,4 +57,10 @@ def as_batch(model: nn.Module, inputs: Any) -> dict[str, Any]:
 
 
 def call(model: nn.Module, batch: dict[str, Any]) -> Any:
-    return model(batch[""]) if "" in batch else model(**batch)
+    if "" in batch:
+        return model(batch[""])
+    first = next(iter(inspect.signature(model.forward).parameters.values()), None)
+    is_needed = first is not None and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty
+    # sentence-transformers takes a tokenizer's output whole, and adds to it.
+    is_whole = is_needed and first is not None and first.name not in batch and "input_ids" in batch
+    return model(dict(batch)) if is_whole else model(**batch)

@@ -191,7 +191,7 @@ def test_status_says_why_a_layer_stays_exact(family, method, reasons):
         ("gemma2", PERFORMER, "soft-caps"),
         ("gpt_oss", PERFORMER, "sinks"),
         ("bert", {"layer.7": PERFORMER}, "matches no attention layer"),
-        ("bert", "linformer", "unknown method"),
+        ("bert", "longformer", "unknown method"),
     ],
 )
 def test_an_error_leaves_the_model_untouched(family, method, message):
@@ -268,3 +268,20 @@ def test_trainer_with_and_without_checkpointing(family, method, tmp_path):
     assert_near(
         output(kattn.from_pretrained(tmp_path / "checkpoint-2"), inputs(family)), output(model.eval(), inputs(family))
     )
+
+
+@pytest.mark.parametrize(("family", "is_limited"), [("bert", True), ("gpt2", True), ("llama", False)])
+def test_status_admits_that_short_models_never_reach_an_approximation(family, is_limited, caplog):
+    model = build(family, **{"n_positions" if family == "gpt2" else "max_position_embeddings": 512})
+    with caplog.at_level("INFO", "kattn"):
+        kattn.convert(model)
+    reason = "the model's 512 positions are too few for refined to approximate"
+    expected = (kattn.Exact(), reason) if is_limited else (kattn.Refined(), None)
+    assert [status[1:] for status in kattn.layer_status(model)] == [expected] * 2
+    assert (reason if is_limited else "2 layers run refined beyond 1,024 tokens") in caplog.text
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_dropout_applies_to_approximated_calls(dropout):
+    model, batch = kattn.convert(build("llama", attention_dropout=dropout), PERFORMER).train(), inputs("llama")
+    assert torch.equal(output(model, batch), output(model, batch)) == (dropout == 0)

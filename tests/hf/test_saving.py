@@ -100,7 +100,7 @@ def test_a_restored_model_saves_as_stock(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config: config["kattn"].update(format=3), "upgrade"),
+        (lambda config: config["kattn"].update(format=4), "upgrade"),
         (lambda config: config["kattn"]["layers"].pop(), "describes 1 attention layers"),
         (lambda config: config.update(architectures=["pipeline"]), "model_class"),
     ],

@@ -6,13 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kattn.conversion.hf import cache, exact
 from kattn.conversion.hf.masks import describe_mask
-from kattn.conversion.hf.request import OBSTACLES, Request, Result, as_result
+from kattn.conversion.hf.request import OBSTACLES, UNDERSTOOD, Request, Result, as_result
+from kattn.conversion.hf.source import eager_function, read_keywords
 from kattn.conversion.layers import Layer
 from kattn.methods.base import Method
+from kattn.methods.graphs import stays_exact
 from kattn.nn.mechanism import Mechanism
+from kattn.runtime import in_graph, is_for_onnx, is_recorded, is_surely
 
 IMPLEMENTATIONS = {"sdpa": "kattn", "eager": "kattn_eager"}
 """By the stock function that each falls back on, whose kind of mask a model may compute with."""
@@ -30,6 +34,11 @@ class Adapter(Mechanism):
         # SDPA stands in for flash and flex attention where it can.
         needs_eager = original != "sdpa" and layer.obstacle in (OBSTACLES["softcap"], OBSTACLES["s_aux"])
         self.stock = "eager" if needs_eager or original in ("eager", None) else "sdpa"
+        # Read from the model's code here, which torch.compile could not follow.
+        kind: Any = type(layer.module)
+        self.eager_function, sdpa = eager_function(kind), ALL_ATTENTION_FUNCTIONS["sdpa"]
+        functions = {"sdpa": sdpa, "eager": self.eager_function or sdpa}
+        self.unknown_keywords = {name: sorted(read_keywords(x) - UNDERSTOOD) for name, x in functions.items()}
         self.was_switched_on = False
         self.separate = False  # whether to keep packed documents apart where the stock model would not
         self.number(draw)
@@ -49,10 +58,11 @@ class Adapter(Mechanism):
         return str(self.method) if self.reason is None else f"{self.method}: {self.reason}"
 
     def run(self, request: Request) -> Result:
-        if self.separate:
+        if self.separate and not is_for_onnx():
             request.separate_documents()
         request.resolve_causality()
-        if options := cache.resume(request):
+        if not is_recorded() and (options := cache.resume(request)):
+            options["dropout_p"] = request.arguments.get("dropout") or 0.0
             result = as_result(self.compute(request.query, request.key, request.value, **options))
         elif obstacle := request.obstacle(request.key.shape[2]) or self._misfit(request):
             result = self._exactly(request, obstacle)
@@ -65,7 +75,7 @@ class Adapter(Mechanism):
     def _misfit(self, request: Request) -> str | None:
         """Why this layer's own method cannot take a request that others might."""
         query, key = request.query, request.key
-        if request.is_causal and query.shape[2] > key.shape[2]:
+        if request.is_causal and is_surely(query.shape[2] > key.shape[2]):
             return "it has more causal queries than keys"
         heads_differ = self.method.learns and (query.shape[1], key.shape[1]) != self.heads
         if getattr(self, self.buffer) is not None and (query.shape[3] != self.dim or heads_differ):
@@ -74,22 +84,23 @@ class Adapter(Mechanism):
 
     def _exactly(self, request: Request, obstacle: str) -> Result:
         query, key = request.query, request.key
-        if not self.method.is_exact and not self.method.runs_exact(query, key, is_causal=request.is_causal):
+        if not (self.method.is_exact or in_graph() or self.method.runs_exact(query, key, is_causal=request.is_causal)):
             warnings.warn(f"{self.method.name} ran exact attention in a converted layer: {obstacle}", stacklevel=1)
         is_timing_stock = self.observer is not None and query.shape[2] <= _LONGEST_DENSE
         return exact.stock(request) if is_timing_stock else exact.past_obstacle(request)
 
     def _by_method(self, request: Request) -> Result:
         tensors, options = request.for_method()
-        state = cache.begin(request, options)
+        state = None if is_recorded() else cache.begin(request, options)
         is_exact = (
             self.method.is_exact
             or self.method.exact_reason(independent_queries=options["independent_queries"])
-            or self.method.runs_exact(*tensors[:2], is_causal=options["is_causal"])
+            or stays_exact(self.method, *tensors[:2], is_causal=options["is_causal"])
         )
         if state is None and is_exact and exact.is_short(request):
             return exact.stock(request)
-        return as_result(exact.as_stock(request, self.compute(*tensors, **options, state=state)))
+        out = self.compute(*tensors, **options, state=state, dropout_p=request.arguments.get("dropout") or 0.0)
+        return as_result(exact.as_stock(request, out))
 
     def _observed(self, request: Request) -> Tensor:
         assert self.observer is not None
@@ -112,7 +123,7 @@ def _attention(
     if adapter is None:
         raise RuntimeError(
             f"this {type(module).__name__} is set to kattn's attention but was not converted; "
-            "call kattn.convert on the model, or load it with kattn.from_pretrained"
+            "call kattn.convert on the model, or kattn.register() before loading it"
         )
     return adapter.run(Request(module, query, key, value, attention_mask, arguments, adapter.stock, adapter.is_cross))
 

@@ -4,12 +4,16 @@ import re
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from kattn.conversion.hf.request import OBSTACLES, UNDERSTOOD
 from kattn.conversion.hf.source import eager_function, passed_keywords, tests_mask_type, words
+from kattn.conversion.layers import ancestors, first_size, setting
 from kattn.methods.base import Heads
 
 _CROSS = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
+_POSITION_TABLES = ("position_embeddings", "position_embedding", "embed_positions", "wpe")
+_RELATIVE = {"position_embeddings", "rotary_emb"}  # a table beside these may go unused
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _WIDTHS = ("hidden_size", "dim", "embed_dim")
 _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim")
@@ -27,17 +31,16 @@ def hides_positions(module: nn.Module) -> bool:
 def facts(path: str, modules: dict[str, nn.Module]) -> dict[str, Any]:
     """The fields of the `Layer` at `path`."""
     module: Any = modules[path]
-    parts = path.split(".")
-    ancestors = [modules[".".join(parts[:n])] for n in reversed(range(len(parts)))]
+    around = ancestors(path, modules) or [module]
     says_causal = bool(getattr(module, "is_causal", False))
     is_cross = not says_causal and bool(
         _CROSS.search(f"{path} {type(module).__name__}")
         or getattr(module, "is_cross_attention", False)
-        or any(getattr(sibling, "is_causal", False) for sibling in ancestors[0].children())
+        or any(getattr(sibling, "is_causal", False) for sibling in around[0].children())
     )
     # CLIP's text layers only learn that they are causal from the mask that their model builds.
     builders = next(
-        (found for m in ancestors if (found := words(m) & {"create_causal_mask", "create_bidirectional_mask"})), None
+        (found for m in around if (found := words(m) & {"create_causal_mask", "create_bidirectional_mask"})), None
     )
     is_causal = (
         not is_cross
@@ -52,40 +55,44 @@ def facts(path: str, modules: dict[str, nn.Module]) -> dict[str, Any]:
         "is_cross": is_cross,
         "obstacle": OBSTACLES[obstacles[0]] if obstacles else None,
         "barrier": barrier,
+        "longest": None if is_cross or words(module) & _RELATIVE else _longest(around),
         "skips_work": not barrier
         and "position_bias" not in obstacles
         and ("sliding_window" in obstacles or (is_causal and bool(obstacles))),
     }
 
 
-def _setting(owner: Any, name: str) -> Any:
-    try:
-        return getattr(owner, name, None)
-    except RuntimeError:  # a config's answer where the setting varies by layer
-        return None
-
-
-def _size(owners: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
-    found = (_setting(owner, name) for owner in owners for name in names)
-    return next((size for size in found if isinstance(size, int)), None)
+def _longest(around: list[nn.Module]) -> int | None:
+    """The size of a table of positions, which no input can exceed. Rotary positions and images have no such limit."""
+    for ancestor in around:
+        for holder in (ancestor, getattr(ancestor, "embeddings", None)):
+            for name in _POSITION_TABLES:
+                table = getattr(holder, name, None)
+                if isinstance(table, nn.Embedding) and not hasattr(holder, "patch_size"):
+                    return table.num_embeddings
+        if isinstance(ancestor, PreTrainedModel):
+            break
+    return None
 
 
 def _heads(module: Any) -> Heads:
-    heads = _size((module, module.config), _HEAD_COUNTS) or 1
-    return heads, heads // (_size((module,), ("num_key_value_groups",)) or 1)
+    heads = first_size((module, module.config), _HEAD_COUNTS) or 1
+    return heads, heads // (first_size((module,), ("num_key_value_groups",)) or 1)
 
 
 def _dim(module: Any, heads: int) -> int:
     """A guess that proves wrong leaves exact the calls that need projections."""
-    if dim := _size((module,), _HEAD_SIZES) or _size((module.config,), ("head_dim",)):
+    if dim := first_size((module,), _HEAD_SIZES) or first_size((module.config,), ("head_dim",)):
         return dim
-    width = _size((getattr(module, "q_proj", None),), ("out_features",)) or _size((module, module.config), _WIDTHS)
+    width = first_size((getattr(module, "q_proj", None),), ("out_features",)) or first_size(
+        (module, module.config), _WIDTHS
+    )
     return (width or heads) // heads
 
 
 def _obstacles(module: Any, is_cross: bool) -> list[str]:
     used = words(module)
-    window = getattr(module, "sliding_window", _setting(module.config, "sliding_window"))
+    window = getattr(module, "sliding_window", setting(module.config, "sliding_window"))
     present = {
         "softcap": "attn_logit_softcapping" in used and getattr(module, "attn_logit_softcapping", None),
         "s_aux": getattr(module, "sinks", None) is not None,

@@ -6,7 +6,7 @@ from torch import Tensor
 from kattn.conversion.hf.masks import Mask
 from kattn.conversion.hf.request import OBSTACLES, Request, Result, as_result
 from kattn.ops.window import window_attention
-from kattn.runtime import spans
+from kattn.runtime import in_graph, is_recorded, spans
 
 SHORT = 512  # up to this many queries, exact attention goes to the model's own function with its dense mask
 _CPU_BLOCK, _DEVICE_BLOCK = 256, 2048  # queries to a call of that function, on longer rows
@@ -20,13 +20,13 @@ def stock(request: Request) -> Result:
 
 def is_short(request: Request) -> bool:
     """Whether there is nothing to gain over the model's own function, or only that can give what is asked."""
-    return request.query.shape[2] <= SHORT or request.needs_weights
+    return is_recorded() or request.query.shape[2] <= SHORT or request.needs_weights
 
 
 def past_obstacle(request: Request) -> Result:
     """For a request that no method can express. Keys outside a window or in the future are still skipped."""
     query, key, mask = request.query, request.key, request.mask
-    if request.unusual(key.shape[2]) or mask is None or is_short(request):
+    if request.unusual(key.shape[2]) or mask is None or in_graph() or is_short(request):
         return stock(request)
     before, after = mask.pattern.before, 0 if mask.pattern.is_causal else mask.pattern.after
     if after is None or request.arguments.get("position_bias") is not None:

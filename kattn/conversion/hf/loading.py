@@ -10,19 +10,20 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from kattn.conversion.hf.switching import FORMAT, MARKER
+from kattn.conversion.hf import record
+from kattn.conversion.hf.switching import recorded_layers
 from kattn.conversion.layers import LayerStatus
 from kattn.conversion.plan import find_layers, install
-from kattn.methods.spelling import parse_method
 from kattn.models import transformer
 
-_PROJECTIONS = ".kattn.projections_"
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+PROJECTIONS = ".kattn.projections"
+HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def is_converted(config: Any) -> bool:
     """Whether a config, fresh from disk, belongs to a converted model or to one of kattn's own."""
-    return config._attn_implementation == MARKER or isinstance(config, transformer.KattnConfig)
+    is_marked = config._attn_implementation in record.MARKERS
+    return is_marked or "kattn" in vars(config) or isinstance(config, transformer.KattnConfig)
 
 
 def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
@@ -31,55 +32,64 @@ def from_pretrained(path: str | os.PathLike[str], *, model_class: Any = None, **
     `model_class` is for classes outside transformers. `options` (`dtype`, `device_map`, ...) go to its
     `from_pretrained`. No code from the saved model runs.
     """
-    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     if isinstance(path, os.PathLike) and not Path(path).is_dir():
         raise FileNotFoundError(f"no such folder: {path}")
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False, **hub)
     if not is_converted(config):
         raise ValueError(f"{path} is not a converted model; load it with transformers and call kattn.convert")
+    model_class, options = model_class or _saved_class(config), {"config": config, "use_safetensors": True, **options}
     if isinstance(config, transformer.KattnConfig):
-        return _load_own(path, config, model_class, hub, options)
-    record = getattr(config, "kattn", None)
-    if record is None:
-        raise ValueError(f"{path} holds only a part of a converted model; save the model that kattn.convert was given")
-    _require_format(path, record["format"], FORMAT)
-    plan = [LayerStatus(entry["path"], parse_method(entry["method"]), entry["reason"]) for entry in record["layers"]]
-    config._attn_implementation = options.pop("attn_implementation", "eager" if record["eager"] else None)
-
-    model = _load_stock(
-        model_class or _saved_class(config), path, config=config, use_safetensors=True, **hub, **options
-    )
-    layers = find_layers(model)
-    if len(layers) != len(plan):
-        raise ValueError(f"{path} describes {len(plan)} attention layers, but {type(model).__name__} has {len(layers)}")
-    # Matched by order, as paths change with the class and the version of transformers.
-    install(model, [status._replace(path=layer.path) for layer, status in zip(layers, plan)])
-    saved = {int(key.rpartition("_")[2]): x for key, x in _saved_projections(path, hub, _PROJECTIONS).items()}
-    for place, (layer, entry) in enumerate(zip(layers, record["layers"])):
-        mechanism, index = layer.mechanism, entry.get("index", place)
-        if mechanism is not None and getattr(mechanism, mechanism.buffer) is not None:
-            if index not in saved:
-                raise ValueError(f"{path} lacks the projections of {layer.path}")
-            mechanism.set_projections(saved[index])
+        record.require_format(path, config.format, transformer.FORMAT)
+        model, report = model_class.from_pretrained(path, output_loading_info=True, **hub, **options)
+        finish_own(model, report, path, hub)
+        return model
+    is_eager = require_record(config, path)["eager"]
+    config._attn_implementation = options.pop("attn_implementation", "eager" if is_eager else None)
+    model = _load_stock(model_class, path, **hub, **options)
+    resume(model, path, hub)
     return model
 
 
-def _require_format(path: Any, saved: int, known: int) -> None:
-    if saved > known:
-        raise ValueError(f"{path} is in kattn's format {saved}, but this kattn reads up to {known}; upgrade it")
+def require_record(config: Any, source: Any) -> record.Record:
+    if "kattn" not in vars(config):
+        raise ValueError(
+            f"{source} holds only a part of a converted model; save the model that kattn.convert was given"
+        )
+    record.require_format(source, config.kattn["format"])
+    return config.kattn
 
 
-def _load_own(path: Any, config: Any, model_class: Any, hub: dict[str, Any], options: dict[str, Any]) -> Any:
-    _require_format(path, config.format, transformer.FORMAT)
-    model_class = model_class or _saved_class(config)
-    model, report = model_class.from_pretrained(
-        path, config=config, use_safetensors=True, output_loading_info=True, **hub, **options
-    )
-    if report["missing_keys"]:
-        raise ValueError(f"{path} lacks {', '.join(sorted(report['missing_keys']))}")
+def resume(model: Any, path: Any, hub: dict[str, Any]) -> None:
+    """Give a model that was loaded from `path` on its stock attention the conversion that was saved there."""
+    saved = require_record(model.config, path)
+    apply(model, saved, _saved_projections(path, hub, PROJECTIONS) if record.needs_training(saved) else {})
+
+
+def apply(model: Any, saved: record.Record, tensors: dict[str, Tensor] | None) -> None:
+    """Convert by a record. With no `tensors`, the projections are drawn anew."""
+    entries = record.match(saved, model, *recorded_layers(model))
+    layers = find_layers(model)
+    install(model, [LayerStatus(layer.path, *record.choice(entries[layer.path])) for layer in layers])
+    for layer in layers:
+        mechanism, entry = layer.mechanism, entries[layer.path]
+        if tensors is None or mechanism is None or getattr(mechanism, mechanism.buffer) is None:
+            continue
+        name = f"kattn.projections_{entry['index']}" if "index" in entry else layer.path + PROJECTIONS
+        found = next((x for key, x in tensors.items() if record.is_same_place(key, name)), None)
+        if found is None:
+            raise ValueError(f"{model.name_or_path} lacks the projections of {layer.path}")
+        mechanism.set_projections(found)
+
+
+def finish_own(model: Any, report: dict[str, Any], path: Any, hub: dict[str, Any]) -> None:
+    """For one of kattn's own models, which transformers has just loaded."""
+    record.require_format(path, model.config.format, transformer.FORMAT)
+    is_own_class = type(model).__name__ in (model.config.architectures or [type(model).__name__])
+    if missing := [name for name in report["missing_keys"] if is_own_class or not name.startswith("head.")]:
+        raise ValueError(f"{path} lacks {', '.join(sorted(missing))}")
     for key, projections in _saved_projections(path, hub, ".mechanism.projections").items():
         model.get_submodule(key.rpartition(".")[0]).set_projections(projections)
-    return model
 
 
 def known_class(config: Any) -> Any:
@@ -100,7 +110,7 @@ def _load_stock(model_class: Any, path: Any, **options: Any) -> Any:
     # The projections load afterwards, so transformers should not report them as unexpected.
     name = "_keys_to_ignore_on_load_unexpected"
     ignored = getattr(model_class, name, None)
-    setattr(model_class, name, [*(ignored or []), _PROJECTIONS])
+    setattr(model_class, name, [*(ignored or []), PROJECTIONS])
     try:
         return model_class.from_pretrained(path, **options)
     finally:

@@ -1,8 +1,8 @@
 """What transformers asks of a mask, kept as a description instead of an L × L tensor."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from kattn.runtime import in_graph
+
 _NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+
+@torch.compiler.assume_constant_result
+def _maker(code: Any) -> str | None:
+    """The function of transformers' masking that is, or made, the one with this code."""
+    return code.co_qualname.partition(".")[0] if code.co_filename == masking_utils.__file__ else None
 
 
 @dataclass
@@ -30,12 +38,11 @@ class Pattern:
 
     def add(self, function: Callable[..., Any]) -> None:
         """Narrow by one of transformers' own functions. Anything else leaves the pattern not understood."""
-        own = getattr(function, "__module__", None) == masking_utils.__name__
-        maker = function.__qualname__.partition(".")[0] if own else None
+        maker = _maker(function.__code__) if isinstance(function, FunctionType) else None
         if maker == "causal_mask_function":
             self.is_causal = True
         elif maker != "bidirectional_mask_function":
-            self._add_closure(maker, list(inspect.getclosurevars(function).nonlocals.values()) if own else [])
+            self._add_closure(maker, [cell.cell_contents for cell in function.__closure__ or ()] if maker else [])
 
     def _add_closure(self, maker: str | None, held: list[Any]) -> None:
         if maker == "and_masks" and len(held) == 1:
@@ -110,7 +117,7 @@ class Mask:
         """Whether SDPA would get None instead. Only a mask that might be is built to find out."""
         pattern, padding = self.pattern, self.key_mask(self.shape[3])
         is_plain = pattern.understood and pattern.before is None and pattern.segment_ids is None
-        return is_plain and (padding is None or bool(padding.all())) and self.dense("sdpa") is None
+        return is_plain and (padding is None or (not in_graph() and bool(padding.all()))) and self.dense("sdpa") is None
 
     def part(self, implementation: str, queries: slice, keys: slice) -> Tensor:
         """A block of the dense mask."""
@@ -154,7 +161,7 @@ class Mask:
             ids = _documents(position_ids).expand(batch, length)
         else:
             return
-        if (ids[:, 0] != ids[:, -1]).any():
+        if in_graph() or (ids[:, 0] != ids[:, -1]).any():
             self.pattern.segment_ids = ids = ids.to(self.arguments["device"])
             function = masking_utils.and_masks(
                 self.arguments["mask_function"], masking_utils.packed_sequence_mask_function(ids)

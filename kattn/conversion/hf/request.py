@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kattn.conversion.hf.masks import Mask
-from kattn.conversion.hf.source import eager_function, read_keywords
+from kattn.runtime import is_surely
 
 OBSTACLES = {
     "softcap": "it soft-caps its logits",
@@ -43,8 +43,7 @@ class Request:
     @property
     def function(self) -> Callable[..., Result]:
         """The model's own attention function."""
-        kind: Any = type(self.module)
-        own = eager_function(kind) if self.stock == "eager" else None
+        own = self.module.kattn.eager_function if self.stock == "eager" else None
         return own or ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     @property
@@ -64,7 +63,7 @@ class Request:
             return
         if mask.pattern.is_causal and getattr(self.module, "is_causal", False):
             self.arguments["is_causal"] = True  # it only said otherwise because it was given a mask
-        elif self.query.shape[2] == self.key.shape[2] and mask.is_skipped():
+        elif is_surely(self.query.shape[2] == self.key.shape[2]) and mask.is_skipped():
             self.mask = None
 
     def obstacle(self, keys: int) -> str | None:
@@ -77,19 +76,23 @@ class Request:
         bias = self.arguments.get("position_bias")
         if bias is not None and (bias.grad_fn is not None or bias.any()):
             return OBSTACLES["position_bias"]
-        reach = (self.arguments.get("sliding_window") or keys) - 1 if self.mask is None else self.mask.pattern.before
-        return OBSTACLES["sliding_window"] if reach is not None and reach < keys - 1 else None
+        window = self.arguments.get("sliding_window")
+        reach = self.mask.pattern.before if self.mask is not None else window - 1 if window else None
+        is_beyond = reach is None or (not torch.jit.is_tracing() and is_surely(reach >= keys - 1))
+        return None if is_beyond else OBSTACLES["sliding_window"]
 
     def unusual(self, keys: int) -> str | None:
         """What kattn cannot even take apart."""
         query, key, mask = self.query, self.key, self.mask
         if not (
-            query.ndim == key.ndim == 4 and len(query) == len(key) and query.dtype == key.dtype == self.value.dtype
+            query.ndim == key.ndim == 4
+            and query.shape[0] == key.shape[0]
+            and query.dtype == key.dtype == self.value.dtype
         ):
             return "its queries, keys and values differ in batch or dtype"
-        if mask is not None and not (isinstance(mask, Mask) and mask.describes(len(query), query.shape[2], keys)):
+        if mask is not None and not (isinstance(mask, Mask) and mask.describes(query.shape[0], query.shape[2], keys)):
             return "it was given a dense mask or a custom overlay"
-        for name in read_keywords(self.function) - UNDERSTOOD:
+        for name in self.module.kattn.unknown_keywords[self.stock]:
             if self.arguments.get(name) is not None:
                 return f"it was given {name}, which only the model's own code knows"
         return None
@@ -113,21 +116,22 @@ class Request:
         queries, keys = self.query.shape[2], self.key.shape[2]
         key_mask = segment_ids = None
         if mask is None:
-            keys = min(keys, queries) if is_causal and queries > 1 else keys
+            keys = queries if is_causal and queries > 1 and not is_surely(keys <= queries) else keys
         else:
             first, segment_ids = mask.first_query(), mask.pattern.segment_ids
             if is_causal and (queries > 1 or not isinstance(first, Tensor)):
-                keys = min(keys, int(first) + queries)  # a static cache has unused slots after the queries
+                used = (int(first) if isinstance(first, Tensor) else first) + queries
+                keys = keys if is_surely(keys <= used) else used  # a static cache has unused slots after the queries
             key_mask = mask.key_mask(keys)
             if is_causal and queries == 1 and isinstance(first, Tensor):  # masked, not cut: decoding keeps its shapes
-                used = (torch.arange(keys, device=first.device) <= first).expand(len(self.query), keys)
-                key_mask = used if key_mask is None else key_mask & used
-        key, value = (x if keys == x.shape[2] else x[:, :, :keys] for x in (self.key, self.value))
+                seen = (torch.arange(keys, device=first.device) <= first).expand(self.query.shape[0], keys)
+                key_mask = seen if key_mask is None else key_mask & seen
+        key, value = (x if is_surely(keys == x.shape[2]) else x[:, :, :keys] for x in (self.key, self.value))
         return (self.query, key, value), {
             "key_mask": key_mask,
             "segment_ids": segment_ids,
             "is_causal": is_causal,
-            "independent_queries": not is_causal and (self.is_cross or queries != keys),
+            "independent_queries": not is_causal and (self.is_cross or not is_surely(queries == keys)),
             "scale": self.arguments.get("scaling"),
         }
 

@@ -6,20 +6,17 @@ from typing import Any, Self
 from torch import nn
 from transformers import PreTrainedModel
 
-from kattn.conversion.hf import discovery, family
+from kattn.conversion.hf import discovery, family, lora, record
 from kattn.conversion.hf.adapter import IMPLEMENTATIONS, Adapter
 from kattn.conversion.hf.cache import can_keep_state, pass_cache
 from kattn.conversion.hf.request import POSITIONS
 from kattn.conversion.layers import NOT_CONVERTED, Layer, layers_of
 from kattn.conversion.own import OwnLayer
+from kattn.conversion.sdpa.layer import SdpaLayer
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
-from kattn.methods.spelling import method_table
 
-FORMAT = 2  # 1 lacks the options added since, whose defaults are what it meant
-# Saved as the model's attn_implementation. Nothing is registered under it, so every other loader stops and quotes it.
-MARKER = "converted by kattn, so load it with kattn.from_pretrained"
-_HOOK = "_kattn_hook"
+_HOOK, _SAVING_HOOK = "_kattn_hook", "_kattn_saving_hook"
 
 
 class TransformersLayer(Layer):
@@ -61,9 +58,35 @@ class TransformersLayer(Layer):
 
     @classmethod
     def settle(cls, model: nn.Module) -> None:
-        if any(layer.adapter is not None or Adapter.is_switched_on(layer.module.config) for layer in _layers(model)):
+        if layers_of(model, [TransformersLayer, SdpaLayer]):
             for whole in family.outermost(model):
-                _settle(whole)
+                if _is_touched(whole):
+                    _settle(whole)
+
+    @classmethod
+    def saved_plan(cls, model: nn.Module) -> dict[str, tuple[Method, str | None]]:
+        plan: dict[str, tuple[Method, str | None]] = {}
+        for path, part in model.named_modules():
+            saved = record.held_by(part) if isinstance(part, PreTrainedModel) else None
+            # One that needs training, but is not running, was loaded on other attention on purpose.
+            if saved is None or _is_converted(part) or record.needs_training(saved):
+                continue
+            inside = [f"{path}.{x.path}".strip(".") for kind in recorded_layers(part) for x in kind]
+            if not plan.keys() & inside:
+                entries = record.match(saved, part, *recorded_layers(part))
+                plan |= {f"{path}.{name}".strip("."): record.choice(entry) for name, entry in entries.items()}
+        return plan
+
+
+def _is_converted(model: nn.Module) -> bool:
+    return any("kattn" in module._modules for module in model.modules())
+
+
+def _is_touched(model: nn.Module) -> bool:
+    """Whether it has a conversion, or the traces of one."""
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    is_on = any(layer.adapter is not None or Adapter.is_switched_on(layer.module.config) for layer in _layers(model))
+    return is_on or any(record.held_by(part) or _is_converted(part) for part in parts)
 
 
 def _layers(model: nn.Module) -> list[Any]:
@@ -89,7 +112,7 @@ def _settle(model: nn.Module) -> None:
             del layer.module.kattn
     else:
         _add_hooks(model, layers)
-        _record(model)
+    _record(model)
 
 
 def _switch(layers: list[TransformersLayer]) -> None:
@@ -107,12 +130,13 @@ def _switch(layers: list[TransformersLayer]) -> None:
 
 def _clear(model: nn.Module) -> None:
     for module in model.modules():
-        if _HOOK in vars(module):
-            vars(module).pop(_HOOK).remove()
+        for name in {_HOOK, _SAVING_HOOK} & vars(module).keys():
+            vars(module).pop(name).remove()
+        lora.forget(module)
         if isinstance(vars(module).get("set_attn_implementation"), _SetImplementation):
             del module.set_attn_implementation
     for config in family.configs(model):
-        if vars(config).get("attn_implementation") == MARKER:
+        if vars(config).get("attn_implementation") in record.MARKERS:
             del config.attn_implementation
         vars(config).pop("kattn", None)
 
@@ -141,24 +165,20 @@ def _record(model: nn.Module) -> None:
     for part in model.modules():
         if not isinstance(part, PreTrainedModel) or "kattn" in vars(part.config):
             continue
-        layers = layers_of(part, [OwnLayer, TransformersLayer])
+        layers, others = recorded_layers(part)
         converted = [x for x in layers if isinstance(x, TransformersLayer) and x.status().reason != NOT_CONVERTED]
-        if converted:
-            for config in (part.config, *(layer.module.config for layer in converted)):
-                config.attn_implementation = MARKER
-            part.config.kattn = {
-                "format": FORMAT,
-                "eager": any(layer.original == "eager" for layer in converted),
-                "layers": [_entry(layer, place) for place, layer in enumerate(layers)],
-            }
+        if converted or any(layer.mechanism is not None for layer in others):
+            part.config.kattn = record.describe(layers, others, eager=any(x.original == "eager" for x in converted))
+            vars(part)[_SAVING_HOOK] = part.register_state_dict_pre_hook(lora.prepare)
+            if record.needs_training(part.config.kattn):
+                for config in (part.config, *(layer.module.config for layer in converted)):
+                    config.attn_implementation = record.MARKER
 
 
-def _entry(layer: Layer, place: int) -> dict[str, Any]:
-    path, method, reason = layer.status()
-    index = getattr(layer.mechanism, "index", place)
-    return {"path": path, "method": method_table(method), "reason": reason} | (
-        {} if index == place else {"index": index}
-    )
+def recorded_layers(model: nn.Module) -> tuple[list[Layer], list[Layer]]:
+    """A record's `layers` and `others`."""
+    found = layers_of(model, [OwnLayer, TransformersLayer, SdpaLayer])
+    return [x for x in found if not isinstance(x, SdpaLayer)], [x for x in found if isinstance(x, SdpaLayer)]
 
 
 class _SetImplementation:
