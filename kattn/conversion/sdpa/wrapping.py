@@ -39,7 +39,7 @@ def unwrap(module: nn.Module) -> None:
 
 
 def router_of(module: nn.Module) -> Router | None:
-    router = getattr(module, "kattn", None)
+    router = module._modules.get("kattn", module.__dict__.get("kattn"))
     return router if isinstance(router, Router) else None
 
 
@@ -100,15 +100,20 @@ def _stays_fused(module: Any, first: Any, sequences: list[Tensor]) -> bool:
         length = max([len(row) for row in first.unbind()])
     else:
         length = max([x.shape[dim] for x in sequences if x.ndim == first.ndim], default=0)
+    is_plain = _is_plain if torch.compiler.is_compiling() else _remembered
     for router in routers:
-        if router.observer is not None or not _is_plain(router.method, length, first):
+        if router.observer is not None or not is_plain(router.method, length, first.device, torch.is_grad_enabled()):
             if not first.is_nested:
                 return False
             router.note(NESTED)
     return True
 
 
-def _is_plain(method: Method, length: int, like: Tensor) -> bool:
+def _is_plain(method: Method, length: int, device: torch.device, _: bool) -> bool:
+    """The last argument, whether gradients are on, is something that a method's answer may depend on."""
     if method.is_exact:
         return length <= SHORT
-    return all([is_exact_up_to(method, length, like.device, is_causal=causal) for causal in (False, True)])
+    return all([is_exact_up_to(method, length, device, is_causal=causal) for causal in (False, True)])
+
+
+_remembered = functools.lru_cache(4096)(_is_plain)
