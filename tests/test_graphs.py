@@ -4,6 +4,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from transformers import masking_utils
 
 import kattn
 from tests.hf.models import build
@@ -85,6 +86,37 @@ def test_the_default_compiles_whole_with_a_cache_and_no_mask(family):
     for length in (20, 1100):
         ids = text(length)[0]
         assert_near(compiled(ids).logits, model(ids).logits, 1e-3)
+
+
+@torch.no_grad()
+def test_compiled_packed_documents_stay_apart_at_any_length():
+    torch.compiler.reset()
+    model = Text("llama", REFINED).model
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    for sizes in ([150, 90], [300]):
+        positions = torch.cat([torch.arange(n) for n in sizes])[None]
+        batch = {"input_ids": positions % 97 + 3, "position_ids": positions, "use_cache": False}
+        assert_near(compiled(**batch)[0], model(**batch)[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*ran exact attention")
+@pytest.mark.parametrize("is_expected", [False, True])
+@torch.no_grad()
+def test_a_compiled_overlay_is_never_taken_for_a_causal_mask(is_expected):
+    torch.compiler.reset()
+    model, positions = Text("llama", REFINED).model, torch.arange(100)[None] % 60
+    model.layers[0].self_attn.kattn.may_have_overlay = is_expected
+
+    def run(x):
+        blocks = torch.where(positions < 20, 0, -1)
+        mask = masking_utils.create_causal_mask(model.config, x, None, None, positions, block_sequence_ids=blocks)
+        return model(inputs_embeds=x, attention_mask=mask, position_ids=positions, use_cache=False)[0]
+
+    x, compiled = torch.randn(1, 100, 32), torch.compile(run, backend="eager")
+    try:
+        assert_near(compiled(x), run(x))
+    except RuntimeError as refusal:
+        assert not is_expected and "outside torch.compile" in str(refusal)
 
 
 @pytest.mark.parametrize(("family", "method"), [("bert", NYSTROM), ("llama", PERFORMER), ("torch", PERFORMER)], ids=str)

@@ -117,11 +117,18 @@ class Node:
         if dropout_p:  # outside the node, so that its backward pass drops the same keys
             given["value"] = dropped(given["value"], dropout_p)
         # Every option is spelled out, so that a saved graph does not follow a later change of defaults.
-        spelling = method.name + ":" + ",".join([f"{name}={x}" for name, x in method.__dict__.items()])
+        spelling = method.name + ":" + ",".join([f"{name}={_fixed(x)}" for name, x in method.__dict__.items()])
         trains = needs_grad(*given.values()) and not is_recorded()
-        options = is_causal, None if scale is None else float(scale), independent_queries
+        options = is_causal, None if scale is None else _fixed(float(scale)), independent_queries
         chosen = backends.current() if backend == "auto" else backend
         return self.op(list(given.values()), trains, " ".join(given), spelling, *options, chosen).transpose(1, 2)
+
+
+def _fixed(option: Any) -> Any:
+    """torch.compile may have made a number symbolic."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(option) if isinstance(option, int | float) else option
 
 
 def _fake_output(tensors: list[Tensor], *_: Any) -> Tensor:

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kattn.conversion.hf import cache, exact
-from kattn.conversion.hf.masks import describe_mask
+from kattn.conversion.hf.masks import Mask, describe_mask
 from kattn.conversion.hf.request import OBSTACLES, UNDERSTOOD, Request, Result, as_result
 from kattn.conversion.hf.source import eager_function, read_keywords
 from kattn.conversion.layers import Layer
@@ -41,6 +41,7 @@ class Adapter(Mechanism):
         self.unknown_keywords = {name: sorted(read_keywords(x) - UNDERSTOOD) for name, x in functions.items()}
         self.was_switched_on = False
         self.separate = False  # whether to keep packed documents apart where the stock model would not
+        self.may_have_overlay = False  # whether its model can let blocks of tokens see each other
         self.number(draw)
 
     def number(self, index: int) -> None:
@@ -58,6 +59,8 @@ class Adapter(Mechanism):
         return str(self.method) if self.reason is None else f"{self.method}: {self.reason}"
 
     def run(self, request: Request) -> Result:
+        if isinstance(request.mask, Mask):
+            request.mask.confirm(may_have_overlay=self.may_have_overlay)
         if self.separate and not is_for_onnx():
             request.separate_documents()
         request.resolve_causality()

@@ -11,9 +11,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from kattn.runtime import in_graph
+from kattn.runtime import eager, in_graph
 
 _NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_PLAIN = ("causal_mask_function", "bidirectional_mask_function")
+
+
+def _maker_of(function: Callable[..., Any]) -> str | None:
+    return _maker(function.__code__) if isinstance(function, FunctionType) else None
 
 
 @torch.compiler.assume_constant_result
@@ -31,6 +36,7 @@ class Pattern:
     after: int | None = None
     segment_ids: Tensor | None = None
     understood: bool = True
+    sees_ahead: Tensor | None = None  # if it was probed and not read: whether that missed an overlay
 
     @property
     def is_empty(self) -> bool:
@@ -38,7 +44,7 @@ class Pattern:
 
     def add(self, function: Callable[..., Any]) -> None:
         """Narrow by one of transformers' own functions. Anything else leaves the pattern not understood."""
-        maker = _maker(function.__code__) if isinstance(function, FunctionType) else None
+        maker = _maker_of(function)
         if maker == "causal_mask_function":
             self.is_causal = True
         elif maker != "bidirectional_mask_function":
@@ -61,6 +67,25 @@ class Pattern:
             self.understood = False
 
 
+def _probed(arguments: dict[str, Any]) -> Pattern:
+    """torch.compile cannot look into a closure. With no window and no overlay, one can only be causal and packed."""
+    function, length, device = arguments["mask_function"], arguments["q_length"], arguments.get("device")
+    is_packed = (
+        _maker_of(function) in ("and_masks", "remap_positions_for_packed_sequence")
+        and arguments.get("use_vmap") is False
+        and not any([name in arguments for name in ("local_size", "allow_is_bidirectional_skip")])
+        and arguments.get("attention_mask") is None
+        and length == arguments["kv_length"]
+    )
+    if not is_packed:
+        return Pattern(understood=False)
+    rows, places = torch.arange(arguments["batch_size"], device=device)[:, None], torch.arange(length, device=device)
+    follows = function(rows, rows.new_zeros(()), places[None], (places - 1).clamp(min=0)[None])
+    sees_ahead = function(rows, rows.new_zeros(()), places[None, :-1], places[None, 1:]).any()
+    ids = (~follows).cumsum(1).expand(arguments["batch_size"], length)
+    return Pattern(is_causal=True, segment_ids=ids, sees_ahead=sees_ahead)
+
+
 class Mask:
     """The arguments of one call to the mask interface. Layers that need the dense mask build it, once for all.
 
@@ -75,7 +100,10 @@ class Mask:
         # A static cache advances its offset in place.
         self.arguments = {**arguments, "q_offset": offset.clone() if isinstance(offset, Tensor) else offset}
         self.pattern = Pattern()
-        self.pattern.add(arguments["mask_function"])
+        if torch.compiler.is_dynamo_compiling() and _maker_of(arguments["mask_function"]) not in _PLAIN:
+            self.pattern = _probed(arguments)
+        else:
+            self.pattern.add(arguments["mask_function"])
         self._dense: dict[str, Tensor | None] = {}
         self._tensor: Tensor | None = None
         self._separated = False
@@ -83,6 +111,20 @@ class Mask:
     @property
     def shape(self) -> torch.Size:
         return torch.Size([self.arguments["batch_size"], 1, self.arguments["q_length"], self.arguments["kv_length"]])
+
+    def confirm(self, *, may_have_overlay: bool) -> None:
+        """Where a probe is not enough, break the graph and read the mask function after all."""
+        if self.pattern.sees_ahead is None:
+            return
+        if may_have_overlay:
+            self._read()
+        else:
+            torch._assert_async(~self.pattern.sees_ahead, "build a mask with block_sequence_ids outside torch.compile")
+
+    @eager
+    def _read(self) -> None:
+        self.pattern = Pattern()
+        self.pattern.add(self.arguments["mask_function"])
 
     def dim(self) -> int:
         return self.ndim

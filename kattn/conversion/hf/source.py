@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,14 @@ def _words(function: Callable[..., Any]) -> frozenset[str]:
     if code is None:
         return frozenset()
     return frozenset({*code.co_names, *code.co_varnames, *(c for c in code.co_consts if isinstance(c, str))})
+
+
+@functools.cache
+def mentions(python_module: str, word: str) -> bool:
+    try:
+        return word in inspect.getsource(sys.modules[python_module])
+    except (KeyError, OSError, TypeError):  # with no source, it might
+        return True
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 from transformers import PreTrainedModel
 
-from kattn.conversion.hf import discovery, family, lora, record
+from kattn.conversion.hf import discovery, family, lora, record, source
 from kattn.conversion.hf.adapter import IMPLEMENTATIONS, Adapter
 from kattn.conversion.hf.cache import can_keep_state, pass_cache
 from kattn.conversion.hf.request import POSITIONS
@@ -144,8 +144,10 @@ def _clear(model: nn.Module) -> None:
 def _add_hooks(model: nn.Module, layers: list[TransformersLayer]) -> None:
     hooks: dict[nn.Module, Any] = dict.fromkeys(filter(discovery.hides_positions, model.modules()), _pass_positions)
     approximates = not all(layer.status().method.is_exact for layer in layers)
+    homes = {type(module).__module__ for module in model.modules() if isinstance(module, PreTrainedModel)}
+    may_have_overlay = any(source.mentions(home, "block_sequence_ids") for home in homes)
     for layer in layers:
-        layer.adapter.separate = approximates
+        layer.adapter.separate, layer.adapter.may_have_overlay = approximates, may_have_overlay
         if (layer.adapter.method.keeps_state or layer.adapter.method.keeps_keys) and can_keep_state(layer):
             hooks[layer.module] = pass_cache
     for module, hook in hooks.items():
