@@ -19,12 +19,13 @@ COMPILE_ONLY = """
 import torch, kattn
 from kattn.backends.numba import launching
 launching._in_parallel = lambda *_: None
-from kattn.backends.numba import attend, scan, tables, tree
+from kattn.backends.numba import attend, linear, scan, tables, tree
 from kattn.backends.index import Metric
 x, ones = torch.zeros(1, 1, 64, 16), torch.ones(1, 1, 64)
 attend.forward(x, x, x, None, 1.0, False)
 attend.backward(x, x, x, None, x, ones, x, ones, 1.0, False, [])
 scan.forward(x, x, x, x[0, 0], ones, x, ones, 1.0)
+linear.forward(x[0], x[0], None)
 tables.Table(x[0], x[0]).read()
 tree.cluster(x[0], x[0], Metric(x[0, :, 0], x[0, :, :16], x[0, :, 0], ones[0, :, 0]))
 """

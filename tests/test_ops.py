@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from kattn.backends.torch import tiled
 from kattn.ops.attend import attend, merge, weigh
 from kattn.ops.groups import group_softmax
+from kattn.ops.linear import linear
 from kattn.ops.window import window_attention
 from tests.support import assert_near, gaussian, with_gradients
 
@@ -91,3 +92,14 @@ def test_attend_on_each_backend(backend, dim, value_dim, causal, queries):
     out, lse = attend(*tensors[:3], torch.full((1, 1, 301), -math.inf), scale=0.3, is_causal=causal)
     assert not out.any()
     assert (lse == -math.inf).all()
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (203, 70, 300), (50, 32, 7)], ids=str)
+def test_linear_on_each_backend(backend, shape):
+    rows, columns, offsets = (
+        torch.randn(2, shape[0], shape[2]),
+        torch.randn(2, shape[2], shape[1]).mT,
+        torch.randn(2, shape[1]),
+    )
+    assert_near(linear(rows, columns, offsets), rows.double() @ columns.double().mT + offsets[:, None], 1e-6)

@@ -8,6 +8,7 @@ from torch import Tensor
 SHORT = 1024  # up to this many tokens "auto" leaves a call to torch, so that short inputs compile nothing
 _FEWEST_ROWS = 48  # queries to a key head that repay packing its keys
 _SHORTEST_SCAN = 256  # and band, for Performer
+_LARGE_PRODUCT = 2**24  # multiply-adds
 _WIDEST = 256
 
 
@@ -16,6 +17,15 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked
         if asked:
             raise ValueError("backend='numba' needs CPU tensors")
         return False
+    if primitive == "linear":
+        is_large = query.shape[1] >= _FEWEST_ROWS and query.numel() * key.shape[1] >= _LARGE_PRODUCT
+        is_plain = query.dtype == key.dtype == torch.float32 and len(query) == len(key) and not torch.jit.is_tracing()
+        return (
+            is_plain
+            and not torch.is_autocast_enabled("cpu")
+            and (is_large or asked)
+            and 0 not in (*query.shape, *key.shape)
+        )
     if query.dtype == torch.float64 or max(key.shape[-1], value.shape[-1]) > _WIDEST or torch.jit.is_tracing():
         return False
     if primitive == "scan":

@@ -2,7 +2,7 @@
 
 They were fitted together, for the fewest keys at a given error of the worst queries, on activations at 8,192 tokens:
 DINOv2-small on the astronaut photograph, ModernBERT-base and SmolLM2-135M on Frankenstein, ModernBERT-base on masked
-WikiText-2, and SmolLM2-135M on JSON with UUID keys.
+WikiText-2, and SmolLM2-135M on JSON with UUID keys. `CEILING` was then lowered for ModernBERT-base on Sherlock Holmes.
 """
 
 # Clustering
@@ -27,7 +27,7 @@ STRANGE = 2.0  # a query more unusual than this is exact
 OUTLIER, REACH = 10.0, 8.0  # a member this far out, in a typical cluster's variances, adds its distance to the slope
 
 # Thresholds, as multiples of the tolerance times the size of a head's output
-CEILING, CAUSAL_CEILING = 1.5, 0.75  # probes see the mean error; these hold the worst queries'
+CEILING, CAUSAL_CEILING = 1.15, 0.75  # probes see the mean error; these hold the worst queries'
 RUNGS, RUNG = 4, 3.0  # thresholds tried, and the ratio between them
 PROBES, CAUSAL_PROBES = 48, 8  # queries for a key head; positions for a causal chunk
 MEMORY = 0.7  # of earlier chunks' probes
