@@ -41,7 +41,15 @@ def is_recorded() -> bool:
 
 
 def is_for_onnx() -> bool:
-    return is_recorded() and not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export()
+    return is_recorded() and _in_onnx_export()
+
+
+def _in_onnx_export() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+# `assume_constant_result`, without importing dynamo, which would otherwise always answer no.
+vars(_in_onnx_export)["_dynamo_marked_constant"] = True
 
 
 def is_surely(fact: Any) -> bool:

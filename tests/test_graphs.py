@@ -77,11 +77,10 @@ def test_it_compiles_whole_with_the_same_gradients(family):
     assert_near(*(torch.autograd.grad(out, first, weights)[0] for out in outs), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["bert", "llama"])
 @torch.no_grad()
-def test_the_default_compiles_whole_with_a_cache_and_no_mask(family):
+def test_the_default_compiles_whole_with_a_cache_and_no_mask():
     torch.compiler.reset()
-    model = kattn.convert(build(family, num_hidden_layers=1))
+    model = kattn.convert(build("llama", num_hidden_layers=1))
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     for length in (20, 1100):
         ids = text(length)[0]

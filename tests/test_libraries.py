@@ -98,7 +98,7 @@ def test_a_diffusers_pipeline_converts_whole_and_saves(tmp_path):
 def timm():
     """Its models need nothing of torchvision, which does not load with every build of torch."""
     if importlib.util.find_spec("timm") is None:
-        pytest.skip("pip install --no-deps timm")
+        pytest.skip("timm is not installed")
     parts = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets", ".models")
     names = [] if importlib.util.find_spec("torchvision") else [f"torchvision{part}" for part in parts]
     sys.modules.update({name: mock.MagicMock(FrozenBatchNorm2d=type("Frozen", (), {})) for name in names})

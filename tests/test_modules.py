@@ -207,7 +207,8 @@ def test_a_pipeline_is_converted_by_its_components():
 
 def test_calibrate_and_measure():
     model, x = stack(), torch.randn(2, 200, 16)
-    assert len(kattn.measure(model, x, NYSTROM).layers) == 2
+    measured = kattn.measure(model, x, NYSTROM).layers
+    assert [result.layer for result in measured if result.method == str(NYSTROM) and result.error > 0] == ["0", "2"]
     results = kattn.calibrate(model, x, 0.3)
     assert [result.status for result in results] == kattn.layer_status(model)
     assert all(result.checked_error <= 0.3 and result.status.method.name == "refined" for result in results)

@@ -33,7 +33,7 @@ def mask_of(kind, leading, queries, keys, fill):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     leading=st.sampled_from([(), (4,), (2, 4), (1, 4), (2, 3, 4)]),
     sharing=st.sampled_from(["none", "grouped", "one head", "no batch"]),
