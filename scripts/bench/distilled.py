@@ -11,7 +11,7 @@ import torch
 
 import kattn
 from bench.timing import heading, row
-from kattn.conversion.hf.layers import find_layers
+from kattn.conversion.plan import find_layers
 from kattn.data.windows import spread, token_rows
 from kattn.measuring import samples
 from kattn.measuring.copies import exact_twin, twin

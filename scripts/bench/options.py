@@ -16,7 +16,7 @@ from bench.activations import CPU, load
 from bench.peers import peer_for
 from bench.timing import heading, row
 from kattn.approx.landmarks import CHOICES
-from kattn.conversion.hf.layers import Layer
+from kattn.conversion.layers import Layer
 from kattn.measuring.comparison import errors, mean_of_values
 from kattn.measuring.copies import observed_twin
 

@@ -61,6 +61,8 @@ class Adapter(Mechanism):
     def run(self, request: Request) -> Result:
         if isinstance(request.mask, Mask):
             request.mask.confirm(may_have_overlay=self.may_have_overlay)
+        if self._is_short_step(request):
+            return exact.stock(request)
         if self.separate and not is_for_onnx():
             request.separate_documents()
         request.resolve_causality()
@@ -74,6 +76,14 @@ class Adapter(Mechanism):
         else:
             result = self._by_method(request)
         return result
+
+    def _is_short_step(self, request: Request) -> bool:
+        """Decoding after few tokens, which every route below would leave to the model's own function, more slowly."""
+        query, key, method = request.query, request.key, self.method
+        if in_graph() or query.shape[-2] != 1 or not method.keeps_keys or self.observer is not None:
+            return False
+        is_causal = getattr(request.module, "is_causal", False)
+        return is_causal and not cache.is_watching(request) and key.shape[-2] <= method.plain_length(query)
 
     def _misfit(self, request: Request) -> str | None:
         """Why this layer's own method cannot take a request that others might."""

@@ -60,6 +60,11 @@ def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, {**kwargs, _SLOT: _Slot(cache, index, held_state(cache, index))}
 
 
+def is_watching(request: Request) -> bool:
+    """Whether the cache holds a state for this request, or might begin to."""
+    return _SLOT in request.arguments
+
+
 def resume(request: Request) -> dict[str, Any] | None:
     """If the cache holds a state for this layer, the options for `kattn.attention` that go on from it.
 
