@@ -8,7 +8,7 @@ from typing import Any
 
 from kattn.data import files, sources
 
-METHOD_HELP = "exact, refined, performer or nystrom, with options as in performer:features=512,seed=1"
+METHOD_HELP = "exact, refined, performer, nystrom, linformer or reformer, with options as in performer:features=512"
 DATASET_HELP = "a table, or a text data set on the hub or in a folder"
 COLUMN_HELP = "of a table or data set (default: its text column)"
 

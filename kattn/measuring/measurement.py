@@ -76,7 +76,7 @@ def measure(
     require_integer("seeds", seeds, 1, _MOST_SEEDS)
     layers, batches = require_layers(model), _documents(model, inputs)
     device, stock = _typical(model, batches[0]).device, exact_twin(model)
-    present = [status.method for status in layer_status(model) if not status.method.is_exact]
+    present = [layer.status().method for layer in layers if not layer.status().method.is_exact]
     own = methods is None and bool(present)
     asked = {} if own else _parse(methods, device)
     chosen = asked | _BASELINE

@@ -173,6 +173,10 @@ class Method(ABC):
         """Whether calls of this size, dtype and device are left to exact attention."""
         return False
 
+    def plain_length(self, query: Tensor) -> int:
+        """If it `keeps_keys`: up to how many positions a causal call is plain exact attention, with a state too."""
+        return 0
+
     def approximating(self, device: torch.device) -> "Method":
         """What to measure on `device`: the method, less any rule that leaves that whole device to exact attention."""
         return self

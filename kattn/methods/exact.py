@@ -27,10 +27,6 @@ class Remembering(Method):
     keeps_keys = True
 
     @abstractmethod
-    def plain_length(self, query: Tensor) -> int:
-        """Up to how many positions a causal call is plain exact attention."""
-
-    @abstractmethod
     def new_row(self, kind: Any, step: Step) -> Row: ...
 
     @eager

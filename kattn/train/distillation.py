@@ -14,8 +14,15 @@ import torch
 from tqdm.auto import tqdm
 
 from kattn.checks import require_integer
-from kattn.conversion.hf.layers import find_layers
-from kattn.conversion.plan import Choice, LayerStatus, install, layer_status, make_plan, mechanism_of, require_layers
+from kattn.conversion.plan import (
+    Choice,
+    LayerStatus,
+    find_layers,
+    install,
+    make_plan,
+    mechanism_of,
+    require_layers,
+)
 from kattn.data.companions import copy_companions, find_companions
 from kattn.data.examples import Data, Examples
 from kattn.data.outputs import claim
@@ -97,12 +104,13 @@ def distill(
     )
 
     before, student = twin(model), twin(model)
-    if plan != layer_status(model):
+    present = [layer.status() for layer in find_layers(model)]
+    if plan != present:
         install(before, plan)
     install(student, learned)
     identity = {"methods": [str(status.method) for status in learned], "weights": _checksum(model)}
     lesson = Lesson(student, splits, getattr(tokenizer, "mask_token_id", None), precision, identity)
-    kept = {layer.path for layer, now, new in zip(layers, layer_status(model), learned) if now == new}
+    kept = {layer.path for layer, now, new in zip(layers, present, learned) if now == new}
     _copy_tables(model, student, kept)
 
     # The stages cast for themselves, so Accelerate must not.
@@ -139,7 +147,8 @@ def distill(
 
 def _plan(model: Any, method: Choice | None, lora_steps: int) -> list[LayerStatus]:
     """The conversion to start from."""
-    layers, plan = require_layers(model), layer_status(model)
+    layers = require_layers(model)
+    plan = [layer.status() for layer in layers]
     if getattr(model, "main_input_name", None) != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"distill takes a transformers encoder or decoder of text, not {type(model).__name__}")
     if lora_steps:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kattn.conversion.hf.layers import Layer
+from kattn.conversion.layers import Layer
 from kattn.conversion.plan import find_layers, mechanism_of
 from kattn.data.examples import IGNORED, Examples
 from kattn.data.spool import lengths

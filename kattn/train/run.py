@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from kattn.conversion.hf.loading import from_pretrained
-from kattn.conversion.plan import layer_status
+from kattn.conversion.plan import find_layers
 from kattn.data.examples import Data, Examples
 from kattn.data.outputs import claim
 from kattn.measuring.resources import hardware
@@ -117,7 +117,7 @@ def _test(config: Config, loop: Loop, best: Path) -> dict[str, Any]:
             if loop.data.tokenizer is not None:  # a checkpoint from 0.2.0 holds one that lacks the length
                 loop.data.tokenizer.save_pretrained(scratch)
     model = from_pretrained(best).to(device)
-    method = str(config.method or ", ".join(dict.fromkeys(str(status.method) for status in layer_status(model))))
+    method = str(config.method or ", ".join(dict.fromkeys(str(layer.status().method) for layer in find_layers(model))))
     with folder.publishing("curves.png") as scratch:
         plot_curves({method: progress.history}, metric_of(model), loop.data.baseline, scratch)
     metrics = evaluate(model, loop.data.judged("test"), loop.micro_batch) | {

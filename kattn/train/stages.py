@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from kattn.conversion.hf.layers import Layer, find_layers
-from kattn.conversion.plan import mechanism_of
+from kattn.conversion.layers import Layer
+from kattn.conversion.plan import find_layers, mechanism_of
 from kattn.data.examples import Data, Examples
 from kattn.measuring.copies import exact_twin, observed_twin
 from kattn.measuring.tasks import choose_task
