@@ -44,6 +44,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--every", type=int, default=1, help="measure every nth layer; the others run Refined")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--whole", action="store_true", help="also time the whole model against the stock one")
+    parser.add_argument("--training", action="store_true", help="also time a forward and a backward pass")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw error against time")
 
 
@@ -55,6 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
         model, inputs = load(arguments.model, arguments.text, arguments.image, length, arguments.dtype)
         results = _measure(arguments, model.base_model, inputs)
         sdpa, baseline = results.pop(("sdpa", "")), results.pop(("mean", ""), None)
+        if arguments.training:
+            theirs, ours = (fmean(results.pop(("training", name)).seconds) for name in ("sdpa", "refined"))
+            row([f"{length:,}", "", "refined, training", "", "", "", "", f"{theirs / ours:.1f}×"])
         curves = defaultdict(list)
         for (name, size), found in results.items():
             time = fmean(found.seconds) / fmean(sdpa.seconds)
@@ -110,10 +114,22 @@ def _measure(arguments: argparse.Namespace, model: Any, inputs: dict[str, Any]) 
             results[name].errors.append(errors(outs[name], exact, options)[0])
             results[name].seconds.append(seconds)
             results[name].tail.add(query_errors(outs[name], exact, None))
+        if arguments.training:
+            leaves = [x.detach().requires_grad_() for x in tensors]
+            steps = {"refined": functools.partial(kattn.attention, method="refined", is_causal=is_causal, scale=scale)}
+            steps |= {"sdpa": sdpa} if len(seen) == 1 else {}
+            for name, seconds in race({x: functools.partial(_step, steps[x], leaves) for x in steps}, CPU, 0.6).items():
+                results["training", name].seconds.append(seconds)
         return exact.to(query.dtype)
 
     observed_twin(model, observe)(**inputs)
     return results
+
+
+@torch.enable_grad()
+def _step(attend: Any, leaves: list[Tensor]) -> None:
+    out = attend(*leaves)
+    torch.autograd.grad(out, leaves, out.detach())
 
 
 def _whole(model: Any, inputs: dict[str, Any], length: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import kattn
 from bench.timing import heading, race, row
 from kattn.models.transformer import KattnConfig, KattnForSequenceClassification
 
@@ -46,7 +47,8 @@ def _step(method: str, ids: Tensor, *, peer: bool = False) -> Callable[[], Any]:
     optimizer = torch.optim.AdamW(model.to(ids.device).train().parameters(), lr=1e-4)
 
     def step() -> None:
-        model(ids, labels=ids[:, 0] % 2).loss.backward()
+        with kattn.backend("torch" if method == "exact" else "auto"):  # the baseline is SDPA
+            model(ids, labels=ids[:, 0] % 2).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
