@@ -7,6 +7,9 @@ from hypothesis import settings
 import kattn
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may need the network
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share out the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -24,7 +24,7 @@ def test_spellings_as_people_type_them():
 @pytest.mark.parametrize(
     ("spelling", "message"),
     [
-        ("linformer", "unknown method 'linformer'"),
+        ("longformer", "unknown method 'longformer'"),
         ("performer:landmarks=3", "no option 'landmarks'"),
         ("performer:512", "name=value"),
         ("performer:features=0", "features must be"),

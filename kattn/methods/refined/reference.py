@@ -91,6 +91,7 @@ def _trial(query: Tensor, rows: Tensor, head: Any, index: Any, ceiling: float) -
 
 def _threshold(trial: Tensor, ceiling: float, tolerance: float) -> Any:
     """Where the error meets the tolerance, between the rungs."""
+    trial = trial.detach()
     excess = [float((trial[n:].max() / trial[0] / tolerance**2).clamp(min=1e-6).log()) for n in range(1, len(trial))]
     rung = next((n for n, x in enumerate(excess) if x <= 0), None)
     if rung is None:
