@@ -74,12 +74,12 @@ def run(arguments: argparse.Namespace) -> None:
     short = {label: DynamicCache() for label in models}
     for label, cache in short.items():
         seconds(label, slice(_SHORT), cache, _SHORT)
-    # The models take turns, four tokens at a time, so that a busy moment slows them alike.
+    # The models take turns, ten tokens at a time, so that a busy moment slows them alike.
     contexts, times = {_SHORT: short, length: caches}, {}
-    for step in range(0, _TOKENS, 4):
+    for step in range(0, _TOKENS, 10):
         for start, each in contexts.items():
             for label, cache in each.items():
-                found = [seconds(label, slice(n, n + 1), cache, 1) for n in range(start + step, start + step + 4)]
+                found = [seconds(label, slice(n, n + 1), cache, 1) for n in range(start + step, start + step + 10)]
                 times.setdefault((start, label), []).extend(found)
     for start in contexts:
         report(f"a token after {start:,}", {label: 1e3 * median(times[start, label]) for label in models}, "ms")
