@@ -16,7 +16,7 @@ from tests.support import assert_near, clustered
 
 def long_call(causal, **shape):
     torch.manual_seed(0)
-    tensors = clustered(2500, **{"batch": 1, "heads": 4, "kv_heads": 2, "topics": 9} | shape)
+    tensors = clustered(3300, **{"batch": 1, "heads": 4, "kv_heads": 2, "topics": 9} | shape)
     return lambda method="refined": kattn.attention(*tensors, method, is_causal=causal)
 
 
@@ -59,13 +59,13 @@ def test_calls_from_several_threads_at_once():
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_under_torch_compile(causal):
-    tensors = clustered(2500, batch=1)
+    tensors = clustered(3300, batch=1)
     compiled = torch.compile(lambda *x: kattn.attention(*x, kattn.Refined(), is_causal=causal) * 2, backend="aot_eager")
     assert_near(compiled(*tensors), kattn.attention(*tensors, "refined", is_causal=causal) * 2)
 
 
 def test_a_later_nan_reaches_no_earlier_output():
-    tensors = clustered(2500, batch=1)
+    tensors = clustered(3300, batch=1)
     for method, cut in (("refined", 1000), ("refined", 2290), ("exact", 2290)):
         expected = kattn.attention(*tensors, method, is_causal=True)
         for spoilt in (1, 2):
@@ -83,9 +83,9 @@ def test_short_inputs_load_nothing_and_a_forked_child_works():
     done = python("""
         import os, sys, torch, kattn
         torch.set_num_threads(2)
-        x = torch.randn(1, 2, 2500, 16)
+        x = torch.randn(1, 2, 3300, 16)
         for causal in (False, True):
-            kattn.attention(*[x[:, :, :1024]] * 3, "refined", is_causal=causal)
+            kattn.attention(*[x[:, :, :1024]] * 3, "refined", is_causal=causal, key_mask=torch.arange(1024)[None] > 5)
         assert "numba" not in sys.modules
         expected = kattn.attention(x, x, x, "refined", is_causal=True)
         if (child := os.fork()) == 0:

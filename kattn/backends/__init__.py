@@ -11,6 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from kattn.backends.numba import SHORT
+from kattn.runtime import is_surely
+
 NAMES = ("auto", "torch", "numba", "triton")
 _AUTOMATIC = ("numba",)  # a backend belongs here once it has passed the contract and won on real hardware
 
@@ -36,6 +39,12 @@ class backend:
 
     def __exit__(self, *_: Any) -> None:
         _choice.name = self.outer
+
+
+def unless_short(length: int) -> backend:
+    """For exact attention, which compiles nothing for a short input unless a backend was asked for."""
+    is_short = _choice.name == "auto" and is_surely(length <= SHORT)
+    return backend("torch" if is_short else _choice.name)
 
 
 def current() -> str:

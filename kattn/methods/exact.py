@@ -86,7 +86,8 @@ class Exact(Remembering):
             order = real_first(mask)
             out = _sdpa(call, *(take_tokens(x, order) for x in (query, key, value)), is_causal=True)
             return take_tokens(out, order.argsort(1))
-        return attend(query, key, value, mask_to_bias(mask, query.dtype), scale=call.scale, is_causal=True)[0]
+        with backends.unless_short(key.shape[2]):
+            return attend(query, key, value, mask_to_bias(mask, query.dtype), scale=call.scale, is_causal=True)[0]
 
 
 def _is_for_kernels(call: Call) -> bool:
@@ -94,7 +95,7 @@ def _is_for_kernels(call: Call) -> bool:
     if call.extras.attn_mask is not None or call.extras.dropout_p or not can_branch(call.query):
         return False
     tensors, chosen = (call.query, call.key, call.value), backends.current()
-    if chosen == "auto" and call.query.dtype != torch.float32:
+    if chosen == "auto" and (call.query.dtype != torch.float32 or max(call.query.shape[2], call.key.shape[2]) <= SHORT):
         return False
     return chosen in ("auto", "numba") and numba.supports("attend", *tensors, asked=chosen == "numba")
 

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn import backends
-from kattn.backends.numba import SHORT
 from kattn.ops.banded import banded
 from kattn.ops.masks import mask_to_bias
 
@@ -29,7 +28,6 @@ def window_attention(
         runs = F.pad(segment_ids.diff() != 0, (1, 0)).cumsum(1).expand_as(places).contiguous()
         start = start.maximum(torch.searchsorted(runs, runs))
         stop = stop.minimum(torch.searchsorted(runs, runs, right=True))
-    is_short = backends.current() == "auto" and not torch.compiler.is_compiling() and length <= SHORT
     bias = mask_to_bias(key_mask, query.dtype)
-    with backends.backend("torch" if is_short else backends.current()):  # a short input compiles nothing
+    with backends.unless_short(length):
         return banded(query, key, value, start, stop, width=before + after + 1, first=0, scale=scale, bias=bias)[0]

@@ -1,10 +1,12 @@
 """Fair timing, and tables."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+import kattn
 from kattn.measuring.resources import clock, hardware
 
 
@@ -13,6 +15,7 @@ def race(runners: Mapping[str, Callable[[], Any]], device: torch.device, patienc
 
     Each runs until it has had `patience` seconds, and at least three times unless one run takes longer than that.
     """
+    _load_kernels(device)
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(200):
         for name, runner in runners.items():
@@ -22,6 +25,15 @@ def race(runners: Mapping[str, Callable[[], Any]], device: torch.device, patienc
                 runner()
                 past.append(clock(device) - start)
     return {name: min(past) for name, past in times.items()}
+
+
+@functools.cache
+def _load_kernels(device: torch.device) -> None:
+    """Or the first runner to need them would be timed with their loading."""
+    for method, is_causal in (("refined", True), ("performer", True), ("performer:map=sampled", False)):
+        x = torch.randn(1, 1, 4096, 64, device=device, requires_grad=True)
+        with torch.enable_grad():
+            kattn.attention(x, x, x, method, is_causal=is_causal).sum().backward()
 
 
 def heading(title: str, device: torch.device, columns: Iterable[str]) -> None:

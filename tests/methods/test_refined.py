@@ -101,8 +101,8 @@ def test_the_contract_holds_at_the_default_setting(causal, backend):
 
 @both_directions
 def test_logits_too_large_for_16_bits_are_not_rounded(causal):
-    query, key, value = long_clustered(3000)
-    query[..., 0], key[..., 1] = 3000, 3000 * torch.randn(3000)  # large norms that no logit shows
+    query, key, value = long_clustered(3200)
+    query[..., 0], key[..., 1] = 3000, 3000 * torch.randn(3200)  # large norms that no logit shows
     query[..., 1] = key[..., 0] = 0
     assert run((query, key, value), kattn.Refined(), causal)[0] < 0.045
 

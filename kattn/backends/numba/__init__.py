@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SHORT = 1024  # up to this many tokens "auto" leaves a call to torch, so that short inputs compile nothing
+SHORT = 1024  # up to this many tokens, exact attention stays on torch, so that short inputs compile nothing
 _FEWEST_ROWS = 48  # queries to a key head that repay packing its keys
-_SHORTEST_SCAN = 256  # and band, for Performer
+_SHORTEST = 256  # tokens
 _LARGE_PRODUCT = 2**24  # multiply-adds
 _WIDEST = 256
 
@@ -29,8 +29,8 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked
     if query.dtype == torch.float64 or max(key.shape[-1], value.shape[-1]) > _WIDEST or torch.jit.is_tracing():
         return False
     if primitive == "scan":
-        return not facts["learns_projections"] and (asked or query.shape[2] >= _SHORTEST_SCAN)
+        return not facts["learns_projections"] and (asked or query.shape[2] >= _SHORTEST)
     if asked or primitive in ("clusters", "training"):
         return True
     rows, longest = query.shape[1] // key.shape[1] * query.shape[2], max(query.shape[2], key.shape[2])
-    return rows >= _FEWEST_ROWS and (longest >= _SHORTEST_SCAN if primitive == "banded" else longest > SHORT)
+    return rows >= _FEWEST_ROWS and longest >= _SHORTEST
