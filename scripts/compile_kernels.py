@@ -32,7 +32,7 @@ def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]
         kernel = run(function, *arguments, **options | {"warmup": True})
         found[kernel.hash] = kernel
 
-    chosen = mock.patch.dict("os.environ", TRITON_INTERPRET="1")
+    chosen = mock.patch("kattn.backends.triton.os", environ={"TRITON_INTERPRET": "1"})  # so that it takes CPU tensors
     with mock.patch.object(triton.JITFunction, "run", compile_only), chosen:
         for method, is_causal in CASES:
             tensors = [torch.randn(1, heads, 2048, dim, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
