@@ -125,16 +125,16 @@ def test_equals_the_paper_forward_and_backward(method, causal, shape, device):
 @pytest.mark.parametrize("kind", ["left", "middle", "right", "scattered"])
 @pytest.mark.parametrize("fill", [3.0, 1e30, float("nan")])
 @pytest.mark.parametrize("mask_queries", [True, False])
-def test_padding_changes_nothing_and_is_never_read(method, causal, kind, fill, mask_queries, device):
+def test_padding_changes_nothing_and_is_never_read(method, causal, kind, fill, mask_queries, device, backend):
+    # Both calls on one backend: the padding would take "auto" to another, and its rounding is not what is tested.
+    run = functools.partial(bind, method, causal, backend="torch" if backend == "auto" else backend)
     tensors, mask = clustered(device=device), padding(kind, device)
     masks = {"key_mask": mask.expand(2, -1)} | ({"query_mask": mask.expand(2, -1)} if mask_queries else {})
-    padded = with_gradients(
-        lambda *x: bind(method, causal, **masks)(*x)[:, :, mask], [spread(x, mask, fill) for x in tensors]
-    )
-    plain = with_gradients(bind(method, causal), tensors)
+    padded = with_gradients(lambda *x: run(**masks)(*x)[:, :, mask], [spread(x, mask, fill) for x in tensors])
+    plain = with_gradients(run(), tensors)
     assert_near(padded[0], plain[0])
-    inferred = bind(method, causal, **masks)(*(spread(x, mask, fill) for x in tensors))  # with no gradient
-    assert_near(inferred[:, :, mask], bind(method, causal)(*tensors))
+    inferred = run(**masks)(*(spread(x, mask, fill) for x in tensors))  # with no gradient
+    assert_near(inferred[:, :, mask], run()(*tensors))
     for ours, theirs in zip(padded[1:], plain[1:]):
         assert_near(ours, spread(theirs, mask, 0), 1e-4)
 
