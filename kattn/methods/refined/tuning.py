@@ -2,7 +2,7 @@
 
 They were fitted together, for the fewest keys at a given error of the worst queries, on activations at 8,192 tokens:
 DINOv2-small on the astronaut photograph, ModernBERT-base and SmolLM2-135M on Frankenstein, ModernBERT-base on masked
-WikiText-2, and SmolLM2-135M on JSON with UUID keys. `CEILING` was then lowered for ModernBERT-base on Sherlock Holmes.
+WikiText-2, and SmolLM2-135M on JSON with UUID keys. `CEILING` also rests on ModernBERT-base on Sherlock Holmes.
 """
 
 # Clustering
