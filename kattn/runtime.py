@@ -146,6 +146,12 @@ def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     return total.index_put_((index,), rows, accumulate=True) if total.is_cuda else total.index_add_(0, index, rows)
 
 
+def group_rows(table: Tensor, labels: Tensor) -> Tensor:
+    """[N, L, ...]: for each of `labels` [N, L], its row of `table` [N, count, ...]."""
+    slots = labels + table.shape[1] * torch.arange(len(table), device=table.device)[:, None]
+    return table.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, labels.shape)
+
+
 def fresh(*shape: int) -> Tensor:
     """An empty fp32 tensor on the CPU. NumPy asks for huge pages, which fault in several times as fast."""
     count = math.prod(shape)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.ops.groups import group_rows
+from kattn.runtime import group_rows
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 """[N, a, D] and [N, b, D] to [N, a, b]."""

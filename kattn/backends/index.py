@@ -21,8 +21,7 @@ class Table(ABC):
     kernels: ClassVar[str]  # the module that works on it
     rounds: ClassVar[bool] = False  # whether it is packed, and can hold 16 bits
     price: ClassVar[float]  # of a key in a chosen cluster, over that of a key in exact attention
-    fewest: ClassVar[int]  # tokens from which clustering pays
-    unclustered: ClassVar[int] = 0  # tokens at the start of a causal row for which it does not
+    unclustered: ClassVar[int] = 0  # tokens at the start of a causal row for which clustering does not pay
 
     @abstractmethod
     def append(self, key: Tensor, value: Tensor, bias: Tensor | None = None, order: Tensor | None = None) -> None:

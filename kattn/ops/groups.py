@@ -26,9 +26,3 @@ def group_softmax(logits: Tensor, labels: Tensor, count: int) -> tuple[Tensor, T
     total = group_sums(weights, labels, count)
     total = torch.where(total == 0, 1, total)
     return weights / total.gather(1, labels), peak + total.log()
-
-
-def group_rows(table: Tensor, labels: Tensor) -> Tensor:
-    """[N, L, ...]: for each of `labels` [N, L], its row of `table` [N, count, ...]."""
-    slots = labels + table.shape[1] * torch.arange(len(table), device=table.device)[:, None]
-    return table.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, labels.shape)

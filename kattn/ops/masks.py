@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from kattn.ops import ranks
-from kattn.ops.groups import group_rows
-from kattn.runtime import can_branch, wide
+from kattn.runtime import can_branch, group_rows, wide
 
 # Rows with a smaller norm vanish exactly under a weight of zero, forward and backward.
 _HARMLESS_NORM = 1e5

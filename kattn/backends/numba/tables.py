@@ -69,7 +69,7 @@ def padded(width: int) -> int:
 class Table(index.Table):
     """Tokens are stored as offsets from `centres`, which then cost no precision."""
 
-    kernels, rounds, price, fewest = "kattn.backends.numba.clusters", True, 1.25, 3072
+    kernels, rounds, price = "kattn.backends.numba.clusters", True, 1.25
 
     def __init__(self, key: Tensor, value: Tensor, centres: tuple[Tensor, Tensor] | None = None) -> None:
         """For tokens like these. With `centres`, [N, D] and [N, Dv], they may be rounded to 16 bits."""

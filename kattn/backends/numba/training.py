@@ -17,7 +17,7 @@ _ROUTES = 2**24  # words of them that a backward pass holds at a time
 
 
 class Table(plain.Table):
-    kernels, price, fewest, unclustered = __name__, 1.2, 3072, 0
+    kernels, price, unclustered = __name__, 1.2, 0
 
 
 def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary]:

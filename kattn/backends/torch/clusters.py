@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kattn.backends import index
 from kattn.backends.index import CLUSTER, SCOUTED, TREE_SAMPLE, TREE_STEPS, UNLIMITED, Index, Metric, Routing, Summary
-from kattn.runtime import add_rows, recomputed, spans, tile_elements, widen
+from kattn.runtime import add_rows, group_rows, recomputed, spans, tile_elements, widen
 
 _HEIGHT = 16  # queries that meet a cluster in one tile
 _MOST_PIECES = 32
@@ -19,7 +19,7 @@ _MOST_PIECES = 32
 class Table(index.Table):
     """A list of pieces, so that a backward pass keeps each once, however many calls have read it."""
 
-    kernels, price, fewest, unclustered = __name__, 4.0, 3072, 3072
+    kernels, price, unclustered = __name__, 4.0, 3072
 
     def __init__(self, key: Tensor, value: Tensor, centres: object = None) -> None:
         self.sizes, self.length = [key.shape[2], value.shape[2], 1], 0
@@ -31,7 +31,7 @@ class Table(index.Table):
 
     def append(self, key: Tensor, value: Tensor, bias: Tensor | None = None, order: Tensor | None = None) -> None:
         piece = widen(torch.cat([key, value, torch.zeros_like(key[..., :1]) if bias is None else bias[..., None]], 2))
-        self.pieces.append(piece if order is None else _rows(piece, order))
+        self.pieces.append(piece if order is None else group_rows(piece, order))
         self.length += key.shape[1]
         if len(self.pieces) > _MOST_PIECES and not any(piece.requires_grad for piece in self.pieces):
             self.truncate(self.length)
@@ -52,11 +52,6 @@ class Table(index.Table):
         self.pieces, self.length = [torch.cat(self.pieces, 1)[:, :length]], length
 
 
-def _rows(x: Tensor, order: Tensor) -> Tensor:
-    places = order + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
-    return x.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, order.shape)
-
-
 def _blocks(x: Tensor, fill: float = 0.0) -> Tensor:
     spare = -x.shape[1] % CLUSTER
     return (F.pad(x, (0, 0, 0, spare), value=fill) if spare else x).unflatten(1, (-1, CLUSTER))
@@ -71,7 +66,7 @@ def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary
 def summarise(key: Tensor, value: Tensor, metric: Metric, order: Tensor) -> Summary:
     key, value = widen(key), widen(value)
     real = _blocks(torch.ones_like(key[:1, :, :1]))[..., 0]
-    key, value = (_blocks(_rows(x, order)) for x in (key, value))
+    key, value = (_blocks(group_rows(x, order)) for x in (key, value))
     logits = (key.flatten(1, 2) @ metric.mean[..., None]).view(key.shape[:3]) + real.log()
     weights = logits.softmax(2)
     keys, values = ((weights[..., None] * x).sum(2) for x in (key, value))
@@ -94,7 +89,7 @@ def _tree_order(points: Tensor) -> Tensor:
             left = (size + CLUSTER - 1) // (2 * CLUSTER) * CLUSTER
             slots = (torch.tensor(starts)[:, None] + torch.arange(size)).flatten().to(points.device)
             members = order[:, slots]
-            moves = _halved(_rows(points, members).unflatten(1, (-1, size)), left)
+            moves = _halved(group_rows(points, members).unflatten(1, (-1, size)), left)
             order[:, slots] = members.view_as(moves).gather(2, moves).flatten(1)
             children.setdefault(left, []).extend(starts)
             children.setdefault(size - left, []).extend(start + left for start in starts)

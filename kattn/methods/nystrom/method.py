@@ -20,9 +20,9 @@ from kattn.methods.nystrom.refit import refit
 from kattn.methods.rows import by_row
 from kattn.ops import ranks
 from kattn.ops.attend import attend
-from kattn.ops.groups import group_means, group_rows
+from kattn.ops.groups import group_means
 from kattn.ops.masks import mask_to_bias, running_count, take_tokens, true_mask
-from kattn.runtime import can_branch, in_slabs, needs_grad, widen
+from kattn.runtime import can_branch, group_rows, in_slabs, needs_grad, widen
 
 SOLVES = ("iterative", "ridge", "truncated")
 _LLOYD_STEPS = 12

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kattn.ops.attend import attend_flat
-from kattn.ops.groups import group_rows, group_softmax, group_sums
+from kattn.ops.groups import group_softmax, group_sums
+from kattn.runtime import group_rows
 
 _BALANCING_STEPS = 3
 _TRACE = 1e-6  # of one query's attention; less is not worth matching

@@ -107,7 +107,7 @@ class Refined(Remembering):
     def _row(self, call: Call, shaping: Tensor, out: Tensor) -> None:
         query, key, value, kind = call.query, call.key, call.value, table_type(call.query, call.key, call.value)
         heads, group, stops = len(key), len(query) // len(key), None
-        is_short = self._falls_back and min(shaping.shape[1] * group, key.shape[1]) < kind.fewest
+        is_short = self._falls_back and min(shaping.shape[1] * group, key.shape[1]) < tuning.FEWEST
         if is_short and not kind.rounds:
             out.copy_(Exact().compute(call.on(query[None], key[None], value[None]))[0])
             return

@@ -6,6 +6,7 @@ WikiText-2, and SmolLM2-135M on JSON with UUID keys. `CEILING` also rests on Mod
 """
 
 # Clustering
+FEWEST = 3072  # tokens from which it pays in a bidirectional row
 SHAPERS, CAUSAL_SHAPERS = 1024, 384  # queries that describe a key head's; a causal row holds its own in the cache
 TOKENS = 256  # that stand for all the keys or values in a statistic
 RIDGE = 0.07  # a little of every direction, for the sake of the rare query that looks where few others do

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kattn.ops.attend import Partial, weigh
-from kattn.ops.groups import group_rows, group_sums
+from kattn.ops.groups import group_sums
+from kattn.runtime import group_rows
 
 
 class Round(NamedTuple):

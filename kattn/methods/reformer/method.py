@@ -12,9 +12,8 @@ from kattn.checks import require_integer
 from kattn.methods.base import Call, Heads, Method
 from kattn.methods.reformer.buckets import attend_round, hash_round
 from kattn.ops.attend import merge
-from kattn.ops.groups import group_rows
 from kattn.ops.masks import masked_mean, true_mask
-from kattn.runtime import widen
+from kattn.runtime import group_rows, widen
 
 _MOST_BUCKETS, _MOST_CHUNK, _MOST_ROUNDS = 2**12, 2**12, 64
 
