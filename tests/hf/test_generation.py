@@ -72,3 +72,11 @@ def test_another_model_cannot_continue_a_state():
     name, cache = next(item for item in model(ids).items() if find_cache(item) is not None)
     with pytest.raises(ValueError, match="only the model that made it"):
         kattn.restore(model)(ids[:, :1], **{name: cache})
+
+
+def test_autocast_still_runs_the_method():
+    model, batch = kattn.convert(build("llama"), WINDOWED), inputs("llama")
+    expected = model(**batch).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(model(**batch).logits.float(), expected, 0.03)
+        assert isinstance(cache_of(generate(model, batch)).layers[0], StateLayer)

@@ -84,11 +84,9 @@ class Request:
     def unusual(self, keys: int) -> str | None:
         """What kattn cannot even take apart."""
         query, key, mask = self.query, self.key, self.mask
-        if not (
-            query.ndim == key.ndim == 4
-            and query.shape[0] == key.shape[0]
-            and query.dtype == key.dtype == self.value.dtype
-        ):
+        # Under autocast, RoPE leaves queries and keys wider than values.
+        is_one_dtype = query.dtype == key.dtype == self.value.dtype or torch.is_autocast_enabled(query.device.type)
+        if not (query.ndim == key.ndim == 4 and query.shape[0] == key.shape[0] and is_one_dtype):
             return "its queries, keys and values differ in batch or dtype"
         if mask is not None and not (isinstance(mask, Mask) and mask.describes(query.shape[0], query.shape[2], keys)):
             return "it was given a dense mask or a custom overlay"
