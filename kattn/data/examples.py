@@ -3,6 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -19,12 +20,13 @@ class Examples:
     rows: Any  # a sequence of integer arrays
     targets: Any  # [N] for whole rows, or a sequence of arrays like `rows` with IGNORED where nothing is asked
     pairs: Any = None  # a second text for each row
+    spans: Any = None  # for each row [n, 2]: the first and last token of the stretches that n `targets` are about
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, indices: Any) -> "Examples":
-        return Examples(*(None if x is None else take(x, indices) for x in (self.rows, self.targets, self.pairs)))
+        return Examples(*(None if x is None else take(x, indices) for x in vars(self).values()))
 
     def cut(self, length: int) -> "Examples":
         """The start of each row."""
@@ -44,6 +46,7 @@ class Data:
     notes: list[str] = field(default_factory=list)
     padding: int = 0  # the id that fills a batch
     most_judged: int = 0  # rows of validation or test; 0 for all
+    relabel: Callable[[Examples], Examples] | None = None  # gives a training batch further targets
 
     def judged(self, name: str) -> Examples:
         """A held-out split, or evenly spaced rows of one that is too large."""

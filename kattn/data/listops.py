@@ -26,6 +26,7 @@ class ListOps(Task):
     shortest: int = number(500, 4, 3000)
     train_rows: int = number(96_000)
     test_rows: int = number(2000)  # and as many for validation
+    subexpressions: bool = False  # train on the value of each, and not only of the whole
 
     name = "listops"
 
@@ -52,6 +53,7 @@ class ListOps(Task):
             splits,
             trivial_accuracy(splits),
             symbol_tokenizer(SYMBOLS),
+            relabel=with_subexpressions if self.subexpressions else None,
         )
 
     def shortened(self, train: Examples, length: int, wanted: int) -> Examples:
@@ -81,6 +83,26 @@ def evaluate(expression: str) -> int:
             stack[-1].append(int(symbol))
     ((value,),) = stack
     return value
+
+
+def with_subexpressions(batch: Examples) -> Examples:
+    """The same rows, with the place and the value of every expression in them."""
+    symbols, edges = np.concatenate(batch.rows).astype(np.int64) - 1, np.cumsum([0, *map(len, batch.rows)])
+    closes = symbols == SYMBOLS.index("]")
+    opens = (symbols >= 10) & ~closes
+    around = np.cumsum(opens) - np.cumsum(closes) - opens  # how many expressions enclose a digit or a bracket's own
+    values, partners = symbols.copy(), np.zeros_like(symbols)
+    for depth in range(around.max() - 1, -1, -1):
+        firsts, inner = np.flatnonzero(opens & (around == depth)), np.flatnonzero(~closes & (around == depth + 1))
+        owners = np.searchsorted(firsts, inner) - 1
+        arguments = np.full((len(firsts), _MOST_ARGUMENTS), _ABSENT)
+        arguments[owners, np.arange(len(inner)) - np.searchsorted(owners, owners)] = values[inner]
+        values[firsts] = _apply(symbols[firsts] - 10, arguments)
+        partners[firsts] = np.flatnonzero(closes & (around == depth))
+    firsts = np.flatnonzero(opens)
+    parts = np.split(firsts, np.searchsorted(firsts, edges[1:-1]))
+    spans = [np.stack([part, partners[part]], 1) - edge for part, edge in zip(parts, edges)]
+    return Examples(batch.rows, [values[part] for part in parts], spans=spans)
 
 
 def generate(count: int, shortest: int, longest: int, seed: int = 0) -> tuple[Any, Any, Any]:

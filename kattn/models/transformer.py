@@ -10,6 +10,7 @@ from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrain
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput, TokenClassifierOutput
 
+from kattn.checks import require_choice
 from kattn.methods.spelling import method_table, parse_method
 from kattn.methods.state import CausalState
 from kattn.models.cache import StateLayer, find_cache, held_state
@@ -17,11 +18,11 @@ from kattn.nn.attention import Attention
 from kattn.nn.dropout import Dropout
 from kattn.nn.mechanism import Redrawn
 from kattn.nn.positions import token_positions, tokens_before
-from kattn.ops.masks import masked_mean
+from kattn.ops.masks import masked_mean, running_count, true_mask
 from kattn.ops.ranks import Group
-from kattn.runtime import can_branch
+from kattn.runtime import can_branch, group_rows
 
-POSITIONS = ("learned", "rope", "none")
+POSITIONS, POOLINGS = ("learned", "rope", "none"), ("mean", "ends")
 FORMAT = 3  # earlier ones lack the options added since, whose defaults are what they meant
 _SLAB = 2**20
 
@@ -42,6 +43,7 @@ class KattnConfig(PreTrainedConfig):
     conv_kernel: int = 0
     conv_input: bool = False
     causal: bool = False  # for a classifier; a language model always is
+    pooling: str = "mean"  # for a classifier of whole rows
     redraw_every: int = 0
     matching_init: bool = False
     query_bias: float = 0.0
@@ -97,8 +99,8 @@ class KattnModel(PreTrainedModel):
 
     def __init__(self, config: KattnConfig) -> None:
         super().__init__(config)
-        if config.positions not in POSITIONS:
-            raise ValueError(f"positions must be one of {', '.join(POSITIONS)}, not {config.positions!r}")
+        require_choice("positions", config.positions, POSITIONS)
+        require_choice("pooling", config.pooling, POOLINGS)
         self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
         learned = config.positions == "learned"
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
@@ -135,15 +137,20 @@ class KattnModel(PreTrainedModel):
         return self.norm(x)
 
     def pool(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """The mean over real tokens. A CPU trains a few rows at a time, so that temporaries stay in its caches."""
+        """The mean over real tokens, or the first and the last side by side."""
+        # A CPU trains a few rows at a time, so that temporaries stay in its caches.
         rows = max(_SLAB // (input_ids.shape[1] * self.config.hidden_size), 1)
         # Sharded ranks must all call a layer equally often.
         if self.training and can_branch(input_ids) and rows < len(input_ids) and not torch.distributed.is_initialized():
             masks: Any = itertools.repeat(None) if attention_mask is None else attention_mask.split(rows)
             return torch.cat([self.pool(ids, mask) for ids, mask in zip(input_ids.split(rows), masks)])
-        x = self.encode(input_ids, attention_mask)
-        mask = None if attention_mask is None else attention_mask.bool()
-        return masked_mean(x[:, None], mask, self.group)[:, 0, 0].to(x.dtype)
+        x = self.encode(input_ids, attention_mask)[:, None]
+        chosen = [None if attention_mask is None else attention_mask.bool()]
+        if self.config.pooling == "ends":
+            real = true_mask(chosen[0], x)
+            places, count = running_count(real, self.group)
+            chosen = [real & (places == 1), real & (places == count)]
+        return torch.cat([masked_mean(x, mask, self.group)[:, 0, 0] for mask in chosen], 1).to(x.dtype)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """Records the methods that the layers have now, which `kattn.convert` may have changed."""
@@ -155,8 +162,8 @@ class KattnModel(PreTrainedModel):
 
 
 def _classifier(config: KattnConfig, inputs: int) -> nn.Module:
-    width = config.intermediate_size
-    return nn.Sequential(nn.Linear(inputs * config.hidden_size, width), nn.ReLU(), nn.Linear(width, config.num_labels))
+    width, pooled = config.intermediate_size, config.hidden_size * (2 if config.pooling == "ends" else 1)
+    return nn.Sequential(nn.Linear(inputs * pooled, width), nn.ReLU(), nn.Linear(width, config.num_labels))
 
 
 def _loss(logits: Tensor, labels: Tensor | None) -> Tensor | None:
@@ -167,8 +174,21 @@ class KattnForSequenceClassification(KattnModel):
     def make_head(self, config: KattnConfig) -> nn.Module:
         return _classifier(config, 1)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None) -> Any:
-        logits = self.head(self.pool(input_ids, attention_mask))
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        spans: Tensor | None = None,
+    ) -> Any:
+        """With `spans` [B, S, 2], their first and last positions, it classifies those in place of the rows."""
+        if spans is None:
+            pooled = self.pool(input_ids, attention_mask)
+        elif self.config.pooling != "ends" or self.group is not None:
+            raise ValueError('spans need pooling="ends", and rows that are not split between processes')
+        else:
+            pooled = group_rows(self.encode(input_ids, attention_mask), spans.flatten(1)).view(*spans.shape[:2], -1)
+        logits = self.head(pooled)
         return SequenceClassifierOutput(loss=_loss(logits, labels), logits=logits)
 
 

@@ -48,6 +48,8 @@ def collate(
             inputs[ids_name] = torch.from_numpy(ids).to(device)
             if not (mask := np.arange(ids.shape[1]) < lengths(rows)[:, None]).all():
                 inputs[mask_name] = torch.from_numpy(mask).to(device)
+    if examples.spans is not None:
+        inputs["spans"] = torch.from_numpy(_padded(examples.spans, 0, limit)).to(device)
     targets = (
         _padded(examples.targets, IGNORED, limit)
         if np.ndim(examples.targets[0])
@@ -60,7 +62,7 @@ def _padded(rows: Any, fill: int, limit: int) -> Any:
     width = max(1, *map(len, rows))
     if any(len(row) < width for row in rows):
         width = max(min(width + -width % _ROUND, limit), width)
-    table = np.full((len(rows), width), fill, np.int64)
+    table = np.full((len(rows), width, *np.shape(rows[0])[1:]), fill, np.int64)
     for cells, row in zip(table, rows):
         cells[: len(row)] = row
     return table

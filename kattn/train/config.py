@@ -17,7 +17,7 @@ from kattn.data.recall import Recall
 from kattn.data.settings import choice, from_table, number
 from kattn.methods.base import Method
 from kattn.methods.spelling import method_table, parse_method
-from kattn.models.transformer import POSITIONS
+from kattn.models.transformer import POOLINGS, POSITIONS
 from kattn.train.folder import Folder
 from kattn.train.lora import MOST_RANK
 
@@ -36,6 +36,7 @@ class ModelSettings:
     conv_kernel: int = number(0, 0, 2**12)
     conv_input: bool = False
     causal: bool = False
+    pooling: str = choice(*POOLINGS)
     redraw_every: int = number(0, 0)
     matching_init: bool = False
     query_bias: float = number(0.0, 0)
@@ -82,6 +83,12 @@ class Config:
     def __post_init__(self) -> None:
         if self.train.stop_at and isinstance(self.task, Language):
             raise ValueError("train.stop_at is an accuracy, which a language model does not report")
+        if (
+            isinstance(self.task, ListOps)
+            and self.task.subexpressions
+            and (self.model.pooling != "ends" or self.train.split_sequences)
+        ):
+            raise ValueError("task.subexpressions needs model.pooling=ends, and does not go with train.split_sequences")
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """Every setting, defaults included."""

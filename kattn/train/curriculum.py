@@ -28,4 +28,5 @@ class Curriculum:
                 rows = self.job.shortened(rows, length, min(size * -(-self.steps // len(self.lengths)), len(rows)))
             self._stage = length, rows, Schedule(rows, size, self.settings.seed)
         _, rows, schedule = self._stage
-        return rows[schedule.rows(step)]
+        batch = rows[schedule.rows(step)]
+        return batch if self.data.relabel is None else self.data.relabel(batch)

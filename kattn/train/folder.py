@@ -20,7 +20,9 @@ _MAY_CHANGE = {"train.device", "train.recompute", "task.files"}
 # What a run had, if it is from before the setting.
 _FORMERLY = {
     "task.dataset": "",
+    "task.subexpressions": False,
     "model.causal": False,
+    "model.pooling": "mean",
     "model.conv_input": False,
     "model.pretrained": "",
     "train.curriculum": 0,

@@ -62,6 +62,7 @@ def build_model(config: Config, data: Data) -> KattnModel:
         "conv_kernel",
         "conv_input",
         "causal",
+        "pooling",
         "redraw_every",
         "matching_init",
         "query_bias",

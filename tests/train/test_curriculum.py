@@ -54,3 +54,22 @@ def test_short_listops_is_right():
     texts = [" ".join(listops.SYMBOLS[token - 1] for token in row) for row in short.rows]
     assert [listops.evaluate(text) for text in texts] == list(short.targets)
     assert len(texts) == 20 and all(8 <= len(row) <= 32 for row in short.rows)
+
+
+def test_every_subexpression_gets_its_place_and_value():
+    batch = listops.with_subexpressions(listops.ListOps().shortened(None, 256, 4))
+    for row, spans, values in zip(batch.rows, batch.spans, batch.targets, strict=True):
+        symbols = [listops.SYMBOLS[token - 1] for token in row]
+        assert [first for first, _ in spans] == [n for n, symbol in enumerate(symbols) if symbol in listops.OPERATORS]
+        assert [listops.evaluate(" ".join(symbols[first : last + 1])) for first, last in spans] == list(values)
+
+
+def test_subexpressions_are_trained_on_and_only_whole_rows_are_judged(trained, refused, monkeypatch, tmp_path):
+    monkeypatch.setattr(listops, "cached_assets_path", lambda *_: tmp_path)
+    sizes = ["task.shortest=20", "task.length=100", "task.train_rows=64", "task.test_rows=7", "train.steps=3"]
+    count, counts = loop.count_targets, []
+    monkeypatch.setattr(loop, "count_targets", lambda batch: counts.append(count(batch) / len(batch)) or count(batch))
+    metrics = trained("listops_curriculum", *sizes)
+    assert len(counts) == 3 and min(counts) > 1
+    assert metrics["accuracy"] * 7 == pytest.approx(round(metrics["accuracy"] * 7))
+    assert "model.pooling=ends" in refused("train", "listops_curriculum", "model.pooling=mean", "--output", "other")

@@ -24,9 +24,9 @@ def logits(model, ids, mask=None):
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("positions", ["learned", "rope"])
-def test_padding_changes_nothing(head, positions):
-    model, mask = build(head, positions=positions), (torch.arange(40) >= 10).expand(2, -1)
+@pytest.mark.parametrize(("positions", "pooling"), [("learned", "mean"), ("rope", "ends")])
+def test_padding_changes_nothing(head, positions, pooling):
+    model, mask = build(head, positions=positions, pooling=pooling), (torch.arange(40) >= 10).expand(2, -1)
     padded, plain = logits(model, IDS, mask), logits(model, IDS[:, 10:])
     assert_near(padded[:, 10:] if padded.ndim == 3 else padded, plain)
 
@@ -121,3 +121,12 @@ def test_learned_features_get_gradients_and_reload_in_fp32(method, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = kattn.from_pretrained(tmp_path, dtype=torch.bfloat16).layers[1].attention.mechanism.projections
     assert table.grad.any() and loaded.requires_grad and loaded.equal(table)
+
+
+def test_a_whole_row_is_the_span_between_its_ends():
+    model, mask = build("sequence", pooling="ends"), (torch.arange(40) < 31).expand(2, -1)
+    found = model(IDS, mask, spans=torch.tensor([[0, 30], [0, 29]]).expand(2, -1, -1)).logits
+    assert_near(found[:, 0], model(IDS, mask).logits)
+    assert not torch.allclose(found[:, 0], found[:, 1])
+    with pytest.raises(ValueError, match="pooling"):
+        build("sequence")(IDS, spans=torch.zeros(2, 1, 2, dtype=torch.long))
