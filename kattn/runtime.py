@@ -94,9 +94,10 @@ def in_slabs(fn: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[T
     if not can_branch(first):
         return fn(*tensors)
     most = 2 * tile_elements(first.device)
-    for dim in (0, 1):
-        if first.numel() > most and first.shape[dim] > 1:
-            step = max(most * first.shape[dim] // first.numel(), 1)
+    threads = torch.get_num_threads()  # the backward kernels share out whole heads
+    for dim, least in enumerate((-(-threads // first.shape[1]), threads)):
+        if first.numel() > most and first.shape[dim] > least:
+            step = max(most * first.shape[dim] // first.numel(), least)
             parts = [in_slabs(fn, *slab) for slab in zip(*(x.split(step, dim) for x in tensors))]
             return tuple(torch.cat(column, dim) for column in zip(*parts))
     return fn(*tensors)

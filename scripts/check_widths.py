@@ -13,19 +13,27 @@ TARGETS = {
     8: ("haswell", "+avx2,+fma"),
     4: ("nehalem", "+sse4.2"),
 }
-TESTS = ["tests/test_ops.py", "tests/test_numba.py", "tests/methods/test_refined.py", "tests/methods/test_contract.py"]
+TESTS = [
+    "tests/test_ops.py",
+    "tests/test_numba.py",
+    *(f"tests/methods/test_{name}.py" for name in ("refined", "performer", "contract")),
+]
 CHOSEN = "numba and (each_backend or window or head_sizes or later_nan or the_reference or the_paper) and not cuda"
 COMPILE_ONLY = """
 import torch, kattn
 from kattn.backends.numba import launching
 launching._in_parallel = lambda *_: None
-from kattn.backends.numba import attend, linear, scan, tables, tree
+from kattn.backends.numba import attend, groups, inverse, linear, nearest, scan, tables, tree
 from kattn.backends.index import Metric
 x, ones = torch.zeros(1, 1, 64, 16), torch.ones(1, 1, 64)
 attend.forward(x, x, x, None, 1.0, False)
+attend.forward(x, x, x, None, 1.0, True)
 attend.backward(x, x, x, None, x, ones, x, ones, 1.0, False, [])
 scan.forward(x, x, x, x[0, 0], ones, x, ones, 1.0)
 linear.forward(x[0], x[0], None)
+nearest.forward(x[0], x[0], ones[0])
+inverse.forward(x[0, :, :16], x[0, :, :16], 1)
+groups.means(x, ones[0], 2), groups.extremes(x, None)
 tables.Table(x[0], x[0]).read()
 tree.cluster(x[0], x[0], Metric(x[0, :, 0], x[0, :, :16], x[0, :, 0], ones[0, :, 0]))
 """

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from kattn.backends.torch import tiled
 from kattn.ops.attend import attend, merge, weigh
-from kattn.ops.groups import group_softmax
-from kattn.ops.linear import linear
+from kattn.ops.groups import extremes, group_softmax, head_means
+from kattn.ops.inverse import inverse
+from kattn.ops.linear import greatest, linear
 from kattn.ops.window import window_attention
 from tests.support import assert_near, gaussian, with_gradients
 
@@ -82,7 +83,7 @@ def test_gradients_where_one_logit_has_all_the_weight():
 
 @pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
 @pytest.mark.parametrize(("dim", "value_dim"), [(16, 16), (24, 40), (80, 33), (256, 256)])
-@pytest.mark.parametrize(("causal", "queries"), [(True, 301), (True, 45), (False, 7)])
+@pytest.mark.parametrize(("causal", "queries"), [(True, 301), (True, 45), (False, 7), (False, 50), (False, 190)])
 def test_attend_on_each_backend(backend, dim, value_dim, causal, queries):
     tensors = gaussian(301, heads=6, kv_heads=2, queries=queries, dim=dim, value_dim=value_dim)
     tensors.append(torch.randn(2, 2, 301).index_fill(2, torch.arange(20, 190), -math.inf))
@@ -102,4 +103,52 @@ def test_linear_on_each_backend(backend, shape):
         torch.randn(2, shape[2], shape[1]).mT,
         torch.randn(2, shape[1]),
     )
-    assert_near(linear(rows, columns, offsets), rows.double() @ columns.double().mT + offsets[:, None], 1e-6)
+    expected = rows.double() @ columns.double().mT + offsets[:, None]
+    assert_near(linear(rows, columns, offsets), expected, 1e-6)
+    assert torch.equal(greatest(rows, columns, offsets), expected.argmax(2))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize(("queries", "keys"), [(40, 301), (301, 40), (301, 301)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(48, 34), (15, 7)])
+def test_bf16_is_only_rounded_on_each_backend(backend, queries, keys, dim, value_dim):
+    tensors = gaussian(keys, heads=4, kv_heads=2, queries=queries, dim=dim, value_dim=value_dim, dtype=torch.bfloat16)
+    tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
+    ours = with_gradients(lambda *x: attend(*x, scale=0.3)[0], tensors)
+    theirs = with_gradients(lambda *x: attend(*(y.float() for y in x), scale=0.3)[0].bfloat16(), tensors)
+    assert torch.equal(ours[0], theirs[0])
+    for found, expected in zip(ours[1:], theirs[1:]):
+        assert_near(found, expected, 4e-3)  # the backward pass reads a rounded output
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize(("size", "iterations"), [(1, 1), (20, 3), (70, 6)])
+def test_inverse_on_each_backend(backend, size, iterations):
+    def plain(a, z):
+        a, z, eye = a.double(), z.double(), torch.eye(size)
+        for _ in range(iterations):
+            z = z @ (13 * eye - a @ z @ (15 * eye - a @ z @ (7 * eye - a @ z))) / 4
+        return z
+
+    matrix = (3 * torch.randn(3, size, size)).softmax(2) * 0.9
+    tensors = [matrix, matrix.mT / 4]
+    for ours, theirs in zip(
+        with_gradients(lambda *x: inverse(*x, iterations), tensors), with_gradients(plain, tensors)
+    ):
+        assert_near(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dim", [5, 70])
+def test_means_and_extremes_on_each_backend(backend, dtype, dim):
+    x, labels = torch.randn(2, 90, 3, dim).to(dtype).transpose(1, 2), torch.randint(1, 8, (2, 90))
+    members = F.one_hot(labels)[:, None, :, :7].mT.double()  # the first group is empty, and label 7 is left out
+    means, sizes = head_means(x, labels, 7)
+    assert torch.equal(sizes.double(), members.sum(3, keepdim=True).expand_as(sizes))
+    assert_near(means, members @ x.double() / sizes.clamp(min=1), 1e-6)
+    for mask in (None, labels > 4, labels < 0):
+        hidden = torch.zeros(2, 1, 90, 1, dtype=torch.bool) if mask is None else ~mask[:, None, :, None]
+        low, high = extremes(x, mask)
+        assert torch.equal(low, x.masked_fill(hidden, math.inf).amin(2, keepdim=True))
+        assert torch.equal(high, x.masked_fill(hidden, -math.inf).amax(2, keepdim=True))

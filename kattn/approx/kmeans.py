@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kattn.ops.groups import group_means
-from kattn.ops.linear import linear
-from kattn.runtime import spans, tile_elements
+from kattn.ops.linear import greatest
 
 
 def sample(length: int, count: int, device: torch.device, seed: int = 0) -> Tensor:
@@ -47,20 +46,4 @@ def kmeans(points: Tensor, count: int, metric: Tensor | None, iterations: int, s
 @torch.no_grad()
 def nearest(points: Tensor, centres: Tensor, metric: Tensor | None = None) -> Tensor:
     pulled = centres if metric is None else centres @ metric
-    offsets = torch.linalg.vecdot(pulled, centres).mul_(-0.5)
-    step = max(2 * tile_elements(points.device) // centres.shape[1], 1)
-    labels = points.new_empty(points.shape[:2], dtype=torch.long)
-    for sets in spans(len(points), 1 if points.shape[1] > step // 8 else step // points.shape[1]):
-        for part in spans(points.shape[1], step):
-            labels[sets, part] = _argmax(linear(points[sets, part], pulled[sets], offsets[sets]))
-    return labels
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    count = scores.shape[-1]
-    if scores.device.type != "cpu" or scores.dtype != torch.float32:
-        return scores.argmax(-1)
-    # A CPU's amax is ten times as fast as its argmax, so let each score carry its index in its lowest bits.
-    low = (1 << (count - 1).bit_length()) - 1
-    scores.view(torch.int32).bitwise_and_(~low).bitwise_or_(torch.arange(count, dtype=torch.int32))
-    return (scores.amax(-1).view(torch.int32) & low).clamp_(max=count - 1).long()  # a NaN carries no index
+    return greatest(points, pulled, torch.linalg.vecdot(pulled, centres).mul_(-0.5))

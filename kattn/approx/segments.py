@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kattn.ops.groups import head_means
 from kattn.ops.masks import running_count, take_tokens, true_mask
 from kattn.ops.ranks import Group, total
 from kattn.runtime import can_branch, head_blocks, needs_grad, tile_elements, wide
@@ -35,11 +36,15 @@ class Segments:
         return x, total(means, self.group)
 
     def means(self, x: Tensor) -> Tensor:
+        if can_branch(x):
+            labels = (
+                self.labels if self.labels is not None else torch.arange(x.shape[2])[None] // (x.shape[2] // self.count)
+            )
+            means, own = head_means(x, labels, self.count)
+            return means if self.group is None else means * own / self.sizes.clamp(min=1)
         if self.labels is None:
             return x.unflatten(2, (self.count, -1)).mean(3, dtype=wide(x.dtype))
         sizes = self.sizes.clamp(min=1)
-        if can_branch(x):
-            return _scatter_sums(x, self.labels, self.count + 1)[:, :, :-1] / sizes
         # A product, because a GPU's scatter adds in a different order on every run.
         members = self.labels[:, None, None] == torch.arange(self.count, device=x.device)[:, None]
         weights = (1 / sizes).to(x.dtype)
@@ -54,15 +59,6 @@ class Segments:
         for rows, heads in head_blocks(len(grad), grad.shape[1], tile_elements(grad.device) // grad.shape[2:].numel()):
             grad[rows, heads].add_(take_tokens(shares[rows, heads], self.labels[rows]))
         return grad
-
-
-def _scatter_sums(x: Tensor, labels: Tensor, count: int) -> Tensor:
-    batch, heads, _, dim = x.shape
-    slots = labels[:, None] + torch.arange(0, batch * heads * count, count).view(batch, heads, 1)
-    if x.stride(1) < x.stride(2):  # tokens before heads, as projections leave them: flatten without a copy
-        x, slots = x.transpose(1, 2), slots.transpose(1, 2)
-    sums = x.new_zeros(batch * heads * count, dim).index_add_(0, slots.flatten(), x.reshape(-1, dim))
-    return sums.view(batch, heads, count, dim)
 
 
 class _Tap(torch.autograd.Function):

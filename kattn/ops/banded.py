@@ -31,7 +31,7 @@ def banded(
 
 
 @opaque(fake_attention)
-def _banded_forward(
+def banded_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -48,7 +48,7 @@ def _banded_forward(
 
 
 @opaque(lambda query, key, value, *_: [x.new_empty(x.shape) for x in (query, key, value)])
-def _banded_backward(
+def banded_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -83,7 +83,7 @@ class _Banded(torch.autograd.Function):
         scale: float,
         backend: str,
     ) -> Partial:
-        out, lse = _banded_forward(query, key, value, bias, start, stop, width, first, scale, backend)
+        out, lse = banded_forward(query, key, value, bias, start, stop, width, first, scale, backend)
         ctx.save_for_backward(query, key, value, bias, start, stop, out, lse)
         ctx.options = (width, first, scale, backend)
         return out, lse
@@ -91,5 +91,5 @@ class _Banded(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _banded_backward(*ctx.saved_tensors, *(grad_out, grad_lse, *ctx.options))
+        grads = banded_backward(*ctx.saved_tensors, *(grad_out, grad_lse, *ctx.options))
         return *grads, None, None, None, None, None, None, None

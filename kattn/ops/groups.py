@@ -1,8 +1,9 @@
-"""Sums over labelled rows."""
+"""Sums and extremes of labelled rows."""
 
 import torch
 from torch import Tensor
 
+from kattn.ops.eager import kernels_for
 from kattn.runtime import add_rows
 
 
@@ -15,8 +16,18 @@ def group_sums(x: Tensor, labels: Tensor, count: int) -> Tensor:
 
 def group_means(x: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """[N, count, D], zero for an empty group, and the sizes [N, count, 1]."""
-    sizes = group_sums(torch.ones_like(x[..., :1]), labels, count)
-    return group_sums(x, labels, count) / sizes.clamp(min=1), sizes
+    means, sizes = head_means(x[:, None], labels, count)
+    return means[:, 0], sizes[:, 0]
+
+
+def head_means(x: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`group_means` in fp32 or wider for `x` [B, H, L, D], whose heads share `labels`. Label `count` is left out."""
+    return kernels_for("groups", x, x).means(x, labels, count)
+
+
+def extremes(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The least and the greatest [B, H, 1, D] of the tokens in `mask` [B, L]; infinite if there are none."""
+    return kernels_for("groups", x, x).extremes(x, mask)
 
 
 def group_softmax(logits: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:

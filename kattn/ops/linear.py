@@ -2,11 +2,14 @@
 
 from torch import Tensor
 
-from kattn import backends
-from kattn.runtime import can_branch, needs_grad
+from kattn.ops.eager import kernels_for
 
 
 def linear(rows: Tensor, columns: Tensor, offsets: Tensor | None = None) -> Tensor:
     """rows columnsᵀ + offsets for [N, m, D], [N, n, D] and [N, n]."""
-    name = backends.current() if can_branch(rows) and not needs_grad(rows, columns) else "torch"
-    return backends.find("linear", name, rows, columns, columns).forward(rows, columns, offsets)
+    return kernels_for("linear", rows, columns).forward(rows, columns, offsets)
+
+
+def greatest(rows: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
+    """[N, m]: where each row of `linear` is greatest, without storing it."""
+    return kernels_for("nearest", rows, columns).forward(rows, columns, offsets)

@@ -30,21 +30,24 @@ def scan(
     `past` summarises earlier keys: for each feature, the mean value [B, Hkv, F, Dv] and log weight [B, Hkv, F].
     Without `projections`, the query and the key are themselves the logarithms of their features.
     """
-    dtype = wide(query.dtype)
     if projections is None:
         projections = key.new_empty(key.shape[3], 0)
     if past is None:
-        shape = (*key.shape[:2], projections.shape[0])
-        past = value.new_zeros(*shape, value.shape[-1], dtype=dtype), key.new_full(shape, -math.inf, dtype=dtype)
+        past = no_past(value, projections)
     if bias is None:
-        bias = key.new_zeros(1, 1, key.shape[2], dtype=dtype)
+        bias = key.new_zeros(1, 1, key.shape[2], dtype=wide(query.dtype))
     if is_for_onnx():
         return portable.scan(query, key, value, projections, bias, past, scale)
     return _Scan.apply(query, key, value, projections, bias, *past, scale, backends.current())
 
 
+def no_past(value: Tensor, projections: Tensor) -> Partial:
+    shape, dtype = (*value.shape[:2], projections.shape[0]), wide(value.dtype)
+    return value.new_zeros(*shape, value.shape[-1], dtype=dtype), value.new_full(shape, -math.inf, dtype=dtype)
+
+
 @opaque(fake_attention)
-def _scan_forward(
+def scan_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -68,7 +71,7 @@ def _fake_gradients(
 
 
 @opaque(_fake_gradients)
-def _scan_backward(
+def scan_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -105,7 +108,7 @@ class _Scan(torch.autograd.Function):
         backend: str,
     ) -> Partial:
         inputs = (query, key, value, projections, bias, summary, weight)
-        out, lse = _scan_forward(*inputs, scale, backend)
+        out, lse = scan_forward(*inputs, scale, backend)
         ctx.save_for_backward(*inputs, out, lse)
         ctx.options = (projections.requires_grad, scale, backend)
         return out, lse
@@ -113,5 +116,5 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _scan_backward(*ctx.saved_tensors, *(grad_out, grad_lse, *ctx.options))
+        grads = scan_backward(*ctx.saved_tensors, *(grad_out, grad_lse, *ctx.options))
         return *grads[:4], None, *grads[4:], None, None

@@ -1,10 +1,13 @@
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import kattn
 from kattn.approx.projections import PROJECTIONS, draw_projections
 from tests.methods.references import reference
-from tests.support import assert_near, gaussian, with_gradients
+from tests.support import assert_near, clustered, gaussian, with_gradients
 
 METHOD = kattn.Performer(features=32)
 
@@ -101,3 +104,28 @@ def test_trigonometric_features_converge_and_ignore_padding_and_other_rows():
 def test_options_that_do_not_go_together(spelling, message):
     with pytest.raises(ValueError, match=message):
         kattn.attention(*gaussian(), spelling, is_causal=True)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [1, 2, 9, 70])
+def test_a_window_over_rows_padded_on_the_right_on_each_backend(backend, causal, window):
+    method, tensors = kattn.Performer(features=8, window=window), gaussian(140, batch=4, heads=4, kv_heads=2)
+    lengths = [140, 75, 3, 0]
+    mask = torch.arange(140) < torch.tensor(lengths)[:, None]
+
+    def alone(*x):
+        rows = [reference(*(y[b, None, :, :n] for y in x), method, causal) for b, n in enumerate(lengths[:-1])]
+        return torch.cat([F.pad(row, (0, 0, 0, 140 - row.shape[2])) for row in rows] + [rows[0] * 0])
+
+    run = functools.partial(kattn.attention, method=method, is_causal=causal, key_mask=mask, query_mask=mask)
+    for ours, theirs in zip(with_gradients(run, tensors), with_gradients(alone, tensors)):
+        assert_near(ours, theirs, 5e-5)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+def test_sampled_gradients_in_fp32_are_near_float64_on_clustered_tokens(backend):
+    run, tensors = functools.partial(kattn.attention, method="performer:features=16,map=sampled"), clustered(local=True)
+    exact = with_gradients(lambda *x: run(*(y.double() for y in x)).float(), tensors)
+    for ours, theirs in zip(with_gradients(run, tensors), exact):
+        assert_near(ours, theirs, 3e-3)

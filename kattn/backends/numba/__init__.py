@@ -7,9 +7,11 @@ from torch import Tensor
 
 SHORT = 1024  # up to this many tokens, exact attention stays on torch, so that short inputs compile nothing
 _FEWEST_ROWS = 48  # queries to a key head that repay packing its keys
-_SHORTEST = 256  # tokens
+_SHORTEST = 256  # tokens, unless the rows are many
 _LARGE_PRODUCT = 2**24  # multiply-adds
+_MANY_NUMBERS = 2**16
 _WIDEST = 256
+_MOST_ITERATIONS = 32  # of an inverse, whose backward pass holds them all
 
 
 def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked: bool, **facts: Any) -> bool:
@@ -26,11 +28,24 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked
             and (is_large or asked)
             and 0 not in (*query.shape, *key.shape)
         )
-    if query.dtype == torch.float64 or max(key.shape[-1], value.shape[-1]) > _WIDEST or torch.jit.is_tracing():
+    if query.dtype == torch.float64 or torch.jit.is_tracing() or 0 in (*query.shape, *key.shape):
         return False
-    if primitive == "scan":
-        return not facts["learns_projections"] and (asked or query.shape[2] >= _SHORTEST)
+    if primitive in ("groups", "nearest"):
+        return asked or query.numel() >= _MANY_NUMBERS
+    if max(key.shape[-1], value.shape[-1]) > _WIDEST:
+        return False
+    if primitive == "inverse":
+        is_square, is_large = query.shape[1] == query.shape[2], query.numel() >= _MANY_NUMBERS // 8
+        return (
+            query.dtype == torch.float32
+            and is_square
+            and facts["iterations"] <= _MOST_ITERATIONS
+            and (asked or is_large)
+        )
+    if primitive == "scan" and facts["learns_projections"]:
+        return False
     if asked or primitive in ("clusters", "training"):
         return True
     rows, longest = query.shape[1] // key.shape[1] * query.shape[2], max(query.shape[2], key.shape[2])
-    return rows >= _FEWEST_ROWS and longest >= _SHORTEST
+    is_large = longest >= _SHORTEST or (query.shape[2] >= _FEWEST_ROWS and query.numel() >= _MANY_NUMBERS)
+    return rows >= _FEWEST_ROWS and is_large

@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kattn.backends.numba.launching import NO_ROWS, Kernel, Rows, dense, function, inlined, rows
+from kattn.backends.numba.launching import NO_ROWS, Kernel, Rows, function, inlined, readable, rows
+from kattn.backends.numba.matrices import AHEAD, copy_row, fetch, row_of, write
 from kattn.backends.numba.products import ROWS
 from kattn.backends.numba.routing import Far, Routes, attend_landmarks, attend_members, threshold_of
 from kattn.backends.numba.softmax import LINE, LOWEST, SPAN, Sums, score_blocks, weigh_blocks
-from kattn.backends.numba.tables import NO_BLOCKS, Blocks, Layout, Table, blocks_of, encode, fetch, padded, row_of
+from kattn.backends.numba.tables import NO_BLOCKS, Blocks, Layout, Table, blocks_of, encode
 from kattn.backends.numba.vectors import (
     WIDTH,
     first_lanes,
     floats,
     ints,
     load,
+    padded,
     store,
     store_first,
     take_ticket,
@@ -27,7 +29,6 @@ from kattn.runtime import LOG2E
 
 _STRETCH = 2**17  # words of queries and sums that a task keeps in the L2 cache
 _TILE_SCRATCH = (2 * LINE + 2 * WIDTH) * ROWS + 3 * 256  # logits, weights, partial sums; a query, zeros, factors
-_AHEAD = 6  # tokens; a processor does not foresee rows that lie far apart
 _NO_INDEX = Far(NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, 0, 0, 0.0, 0, 0, 0, 0, 0, NO_ROWS, NO_ROWS)
 
 
@@ -40,6 +41,7 @@ class Near(NamedTuple):
     stop: int
     step: int
     first: int
+    head_stride: int = 0  # of the starts and stops, for a key head
 
 
 class Work(NamedTuple):
@@ -57,7 +59,7 @@ def attend(
 
     The log-sum-exps are of the keys less the table's centre. No result depends on how the work is shared out.
     """
-    query, layout, heads = dense(query), table.layout, table.words.shape[0]
+    query, layout, heads = readable(query), table.layout, table.words.shape[0]
     group, tokens = query.shape[0] // heads, query.shape[1]
     parts = -(-tokens * group * (layout.depth + layout.width) // _STRETCH)
     if tokens > 64:
@@ -141,7 +143,7 @@ def _attend(
     out: Rows,
     notes: Rows,
 ) -> None:
-    marks, group = (far.landmarks.length + WIDTH - 1) // WIDTH * WIDTH, work.group
+    marks, group = padded(far.landmarks.length), work.group
     sums, routes, staging, numbers, starts, stops, tokens = _carve(scratch, layout, work.room, marks)
     for d in range(256, 512, WIDTH):
         store(staging + d, 0)
@@ -157,7 +159,10 @@ def _attend(
             real = min(row, count - 1)
             token = begin + real // group
             source = row_of(query, head * group + real % group, token)
-            fetch(source + _AHEAD * query.stride, query.width)
+            fetch(source + AHEAD * query.stride, query.width >> query.is_bf16)
+            if query.is_bf16:
+                copy_row(staging, query, source)
+                source = staging
             sums.query_scales[row] = (
                 encode(staging, source, staging + 256, query.width, layout.is_narrow) * scale * LOG2E
             )
@@ -166,8 +171,10 @@ def _attend(
             for d in range(0, layout.width, WIDTH):
                 store(sums.outs + (row * layout.width + d), 0)
             sums.levels[row], sums.totals[row], numbers[row] = LOWEST, 0, row
-            starts[row] = ints(near.starts)[token] if near.starts else 0
-            stops[row] = ints(near.stops)[token] if near.stops else near.stop + near.step * token
+            starts[row] = ints(near.starts)[head * near.head_stride + token] if near.starts else 0
+            stops[row] = (
+                ints(near.stops)[head * near.head_stride + token] if near.stops else near.stop + near.step * token
+            )
             routes.counts[row], tokens[row] = far.landmarks.length, token
             is_exact = is_exact and (marks == 0 or threshold_of(far, head, token) == -math.inf)
         _attend_range(layout, sums, numbers, count, blocks_of(near.blocks, head), starts, stops, near.first)
@@ -188,10 +195,10 @@ def _attend(
             attend_members(layout, sums, routes, far, head, count)
         for row in range(count):
             own, token, weight = head * group + row % group, begin + row // group, sums.totals[row]
-            fetch(row_of(out, own, token + _AHEAD), out.width)
+            fetch(row_of(out, own, token + AHEAD), out.width >> out.is_bf16)
             share = np.float32(1) / weight if weight != 0 else np.float32(0)
             for d in range(0, out.width, WIDTH):
                 x = load(sums.outs + (row * layout.width + d)) * share + load(row_of(centres, head, 1) + d)
-                store_first(row_of(out, own, token) + d, x, out.width - d)
+                write(out, row_of(out, own, token), d, x)
             row_of(notes, own, token)[0] = (sums.levels[row] + np.log2(weight)) / LOG2E
             row_of(notes, own, token)[1] = routes.counts[row]

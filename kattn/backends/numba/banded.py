@@ -1,15 +1,14 @@
 """`banded`, in fp32."""
 
+import torch
 from torch import Tensor
 
-from kattn.backends.numba.attend import Reach, backward_by_rows, forward_by_rows
-from kattn.backends.numba.gradients import Pattern
+from kattn.backends.numba.attend import Reach, backward_in_reach, forward_in_reach
 
 
-def _reach(start: Tensor, stop: Tensor, key: Tensor, first: int) -> tuple[Reach, bool]:
-    start, stop = (x.clamp(0, key.shape[2]).int().contiguous() for x in (start, stop))
-    is_shared = all(x.equal(x[:1].expand_as(x)) for x in (start, stop))
-    return lambda b: Pattern(starts=start[b].data_ptr(), stops=stop[b].data_ptr(), first=first), is_shared
+def _reach(start: Tensor, stop: Tensor, key: Tensor, first: int) -> Reach:
+    limits = torch.stack(torch.broadcast_tensors(start, stop), 1).clamp_(0, key.shape[2]).int()
+    return Reach(first=first, limits=limits[:, None].expand(*key.shape[:2], -1, -1).contiguous())
 
 
 def forward(
@@ -23,7 +22,7 @@ def forward(
     first: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    return forward_by_rows(query, key, value, bias, scale, *_reach(start, stop, key, first))
+    return forward_in_reach(query, key, value, bias, scale, _reach(start, stop, key, first))
 
 
 def backward(
@@ -42,4 +41,4 @@ def backward(
     scale: float,
 ) -> list[Tensor]:
     queries = (query, out, lse, grad_out, grad_lse)
-    return backward_by_rows(queries, key, value, bias, scale, *_reach(start, stop, key, first))[:3]
+    return backward_in_reach(queries, key, value, bias, scale, _reach(start, stop, key, first))[:3]

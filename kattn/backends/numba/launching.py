@@ -16,6 +16,8 @@ import torch
 from numba.core import event
 from torch import Tensor
 
+from kattn.runtime import fresh
+
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}  # reference counts cost atomics
 _WORTH_A_THREAD = 2**19  # multiply-adds
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -36,26 +38,41 @@ function, inlined = _helper(), _helper(forceinline=True)
 
 
 class Rows(NamedTuple):
-    """A tensor [heads, tokens, width] with dense rows of 32-bit words. The caller keeps it alive."""
+    """A tensor [heads, tokens, width] with dense rows. Strides are in 32-bit words. The caller keeps it alive."""
 
     address: int
     head_stride: int
     stride: int
     width: int
+    is_bf16: int = 0  # only for kernels that go through `read` and `write`
 
 
 NO_ROWS = Rows(0, 0, 0, 0)
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x` as `rows` takes it."""
+    """`x` as `rows` takes it, in fp32."""
     x = x if x.dtype == torch.float32 else x.float()
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def readable(x: Tensor) -> Tensor:
+    """`dense`, but bf16 stays if its rows are whole words."""
+    if x.dtype != torch.bfloat16 or x.stride(-1) != 1:
+        return dense(x)
+    return dense(x) if any(n % 2 for n in (*x.stride()[:-1], x.shape[-1], x.data_ptr() // 2)) else x
+
+
+def writable(dtype: torch.dtype, *shape: int) -> Tensor:
+    """An empty result: in `dtype` if a kernel can write that, and otherwise in fp32."""
+    if dtype == torch.bfloat16 and shape[-1] % 2 == 0:
+        return fresh(*shape[:-1], shape[-1] // 2).view(dtype)
+    return fresh(*shape)
+
+
 def rows(x: Tensor) -> Rows:
-    strides = x.stride()
-    return Rows(x.data_ptr(), strides[0], strides[1], x.shape[2])
+    strides, is_bf16 = x.stride(), int(x.dtype == torch.bfloat16)
+    return Rows(x.data_ptr(), strides[0] >> is_bf16, strides[1] >> is_bf16, x.shape[2], is_bf16)
 
 
 class _Announcer(event.Listener):

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.backends.numba.launching import Kernel, Rows, dense, rows
+from kattn.backends.numba.matrices import row_of
 from kattn.backends.numba.products import ROWS, gather_product
-from kattn.backends.numba.tables import row_of
 from kattn.backends.numba.vectors import WIDTH, floats, ints, load, store_first, take_ticket
 from kattn.runtime import fresh
 

@@ -150,9 +150,9 @@ def strided_product(
     _product(b, False, lefts, right, (_INDEX(1), _INDEX(0), steps, stride, None, along), finish)
 
 
-@builtin(types.none, None, None, _N)
-def transpose_square(b: Any, target: Any, source: Any, stride: Any) -> None:
-    """[32, 32] from the same with rows `stride` apart, a square of registers at a time."""
+@builtin(types.none, None, _N, None, _N)
+def transpose_square(b: Any, target: Any, target_stride: Any, source: Any, stride: Any) -> None:
+    """[32, 32], a square of registers at a time."""
     lanes, count = LANES, _INDEX(WIDTH // LANES)
     masks = [ir.Constant(_INTS, [start + i // 2 + i % 2 * lanes for i in range(lanes)]) for start in (0, lanes // 2)]
     with cgutils.for_range(b, count) as down, cgutils.for_range(b, count) as right:
@@ -163,7 +163,7 @@ def transpose_square(b: Any, target: Any, source: Any, stride: Any) -> None:
         for _ in range(lanes.bit_length() - 1):  # perfect shuffles
             parts = [b.shuffle_vector(x, y, mask) for x, y in zip(parts, parts[lanes // 2 :]) for mask in masks]
         for r, x in enumerate(parts):
-            b.store(x, _at(b, b.gep(target, [b.add(b.mul(column, _INDEX(WIDTH)), row)]), r * WIDTH), align=4)
+            b.store(x, _at(b, b.gep(target, [b.add(b.mul(b.add(column, _INDEX(r)), target_stride), row)]), 0), align=4)
 
 
 def _reduce_rows(b: Any, p: Any, combine: Any) -> Any:

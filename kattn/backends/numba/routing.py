@@ -7,9 +7,10 @@ import numpy as np
 
 from kattn.backends.index import SCOUTED
 from kattn.backends.numba.launching import Rows, function, inlined
+from kattn.backends.numba.matrices import row_of
 from kattn.backends.numba.products import ROWS, row_totals
 from kattn.backends.numba.softmax import LINE, Sums, raise_level, score, score_blocks, weigh, weigh_blocks
-from kattn.backends.numba.tables import Blocks, Layout, blocks_of, row_of
+from kattn.backends.numba.tables import Blocks, Layout, blocks_of
 from kattn.backends.numba.vectors import (
     WIDTH,
     count_bits,

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from kattn.backends import sweeps
 from kattn.backends.numba.launching import Kernel, Rows, dense, function, inlined
-from kattn.backends.numba.matrices import add_row, multiply, multiply_transposed, stage, transpose, whole
+from kattn.backends.numba.matrices import add_row, clear, multiply, multiply_transposed, row_of, stage, transpose
 from kattn.backends.numba.products import BAND
-from kattn.backends.numba.tables import padded, row_of
 from kattn.backends.numba.vectors import (
     WIDTH,
     exp2,
@@ -26,6 +25,7 @@ from kattn.backends.numba.vectors import (
     load,
     lowest_bit,
     maximum,
+    padded,
     peak,
     store,
     take_ticket,
@@ -124,7 +124,7 @@ def _logs(logs: Any, side: _Side, head: int, start: int, count: int, state: _Sta
         multiply(
             logs,
             floats(state.projections),
-            whole(dim),
+            padded(dim),
             across,
             (state.features + BAND - 1) // BAND * BAND,
             dim,
@@ -164,6 +164,12 @@ def _write(written: Any, bias: Any, count: int, state: _State, sums: Any, totals
 
 
 @inlined
+def _any_real(bias: Any) -> bool:
+    """Whether any lane is not minus infinity, which a NaN is not."""
+    return (full(-3e38) > bias) != first_lanes(WIDTH)
+
+
+@inlined
 def _keep_past(pairs: Any) -> None:
     """For [writers, readers]."""
     for j in range(WIDTH):
@@ -185,7 +191,7 @@ def _sweep(
     lses: Rows,
     grads: Rows,
 ) -> None:
-    dim, width, features = whole(readers.tokens.width), whole(writers.vectors.width), state.features
+    dim, width, features = padded(readers.tokens.width), padded(writers.vectors.width), state.features
     height = (features + BAND - 1) // BAND * BAND
     written = floats(scratch)
     read, grad_logs = written + state.rows * WIDTH, written + 2 * state.rows * WIDTH
@@ -203,67 +209,83 @@ def _sweep(
         totals, levels, start = floats(state.totals) + head * state.rows, floats(state.levels) + head * state.rows, 0
         while start < length:
             count, writer, reader = min(length - start, WIDTH), head // writers.group, head // readers.group
-            _logs(written, writers, head, start, count, state, tokens, across)
             store(bias, _lanes(bias, writers.bias, writer, start, count, -math.inf) * LOG2E)
-            count = _write(written, bias, count, state, sums, totals, levels, width)
-            stage(vectors, writers.vectors, writer, start, count)
-            _lanes(scalars, writers.scalars, writer, start, count, 0.0)
+            has_writers = _any_real(load(bias))
+            if has_writers:
+                _logs(written, writers, head, start, count, state, tokens, across)
+                count = _write(written, bias, count, state, sums, totals, levels, width)
+                stage(vectors, writers.vectors, writer, start, count)
+                _lanes(scalars, writers.scalars, writer, start, count, 0.0)
 
-            _logs(read, readers, head, start, count, state, tokens, across)
             shift = _lanes(own, readers.bias, reader, start, count, -math.inf) * -LOG2E
-            if mode == _OUTPUT:  # otherwise the log-sum-exp is in one side's bias, and the weights come out normalised
-                shift = full(2 * sweeps.FLOOR)
-                for f in range(features):
-                    shift = maximum(load(read + f * WIDTH) + levels[f], shift)
-            weight = full(0)
-            for f in range(features):
-                x = exp2(load(read + f * WIDTH) + levels[f] - shift)
-                store(read + f * WIDTH, x)
-                weight += x * totals[f]
-
-            if mode != _QUERY_GRADIENTS:
-                multiply_transposed(pairs, written, read, features, WIDTH, False)
-                _keep_past(pairs)
-                multiply_transposed(found, read, sums, features, width, False)
-                multiply_transposed(found, pairs, vectors, WIDTH, width, True)
-                for j in range(WIDTH):
-                    weight += load(pairs + j * WIDTH)
-                store(own, weight)
-                store(bias, shift)
+            if not _any_real(load(own)):
+                clear(found, dim + width)
                 for j in range(count):
-                    share = 1.0 if mode != _OUTPUT else 1 / own[j] if own[j] != 0 else 0.0
-                    add_row(row_of(outs, head, start + j), found + j * width, outs.width, share, False)
-                    row_of(lses, head, start + j)[0] = (bias[j] + np.log2(own[j])) / LOG2E
-            if mode != _OUTPUT:
-                stage(found, readers.vectors, reader, start, count)
-                transpose(across, found, readers.vectors.width)
-                extra = _lanes(own, readers.scalars, reader, start, count, 0.0)
-                multiply(pairs, vectors, width, across, WIDTH, readers.vectors.width, WIDTH, False)
-                for j in range(WIDTH):
-                    store(pairs + j * WIDTH, extra * scalars[j] + load(pairs + j * WIDTH))
-                _keep_past(pairs)
-                multiply(grad_logs, sums, width, across, height, readers.vectors.width, WIDTH, False)
-                multiply(grad_logs, written, WIDTH, pairs, height, WIDTH, WIDTH, True)
+                    add_row(outs, row_of(outs, head, start + j), found, 1.0, False)
+                    add_row(grads, row_of(grads, head, start + j), found, 1.0, False)
+                    row_of(lses, head, start + j)[0] = -math.inf
+            else:
+                _logs(read, readers, head, start, count, state, tokens, across)
+                if (
+                    mode == _OUTPUT
+                ):  # otherwise the log-sum-exp is in one side's bias, and the weights come out normalised
+                    shift = full(2 * sweeps.FLOOR)
+                    for f in range(features):
+                        shift = maximum(load(read + f * WIDTH) + levels[f], shift)
                 weight = full(0)
                 for f in range(features):
-                    x = (extra * totals[f] + load(grad_logs + f * WIDTH)) * load(read + f * WIDTH)
-                    store(grad_logs + f * WIDTH, x)
-                    weight += x
-                store(own, weight * (-scale if mode == _KEY_GRADIENTS else 0.0))  # a key's bias holds -|k|² scale / 2
-                if state.projections:
-                    multiply_transposed(found, grad_logs, floats(state.projections), features, dim, False)
-                else:
-                    for f in range(0, features, WIDTH):
-                        transpose(across, grad_logs + f * WIDTH, WIDTH)
-                        for j in range(WIDTH):
-                            store(found + (j * dim + f), load(across + j * WIDTH))
-                for j in range(count):
-                    target = row_of(grads, head, start + j)
-                    add_row(target, found + j * dim, grads.width, 1 / LOG2E if state.projections else 1.0, False)
-                    if state.projections and mode == _KEY_GRADIENTS:
-                        add_row(target, tokens + j * dim, grads.width, own[j] * 1.0, True)
+                    x = exp2(load(read + f * WIDTH) + levels[f] - shift)
+                    store(read + f * WIDTH, x)
+                    weight += x * totals[f]
 
-            multiply(sums, written, WIDTH, vectors, height, WIDTH, width, True)
-            for f in range(features):
-                totals[f] += total(load(written + f * WIDTH) * load(scalars))
+                if mode != _QUERY_GRADIENTS:
+                    multiply_transposed(found, read, sums, features, width, False)
+                    if has_writers:
+                        multiply_transposed(pairs, written, read, features, WIDTH, False)
+                        _keep_past(pairs)
+                        multiply_transposed(found, pairs, vectors, WIDTH, width, True)
+                        for j in range(WIDTH):
+                            weight += load(pairs + j * WIDTH)
+                    store(own, weight)
+                    store(bias, shift)
+                    for j in range(count):
+                        share = 1.0 if mode != _OUTPUT else 1 / own[j] if own[j] != 0 else 0.0
+                        add_row(outs, row_of(outs, head, start + j), found + j * width, share, False)
+                        row_of(lses, head, start + j)[0] = (bias[j] + np.log2(own[j])) / LOG2E
+                if mode != _OUTPUT:
+                    stage(found, readers.vectors, reader, start, count)
+                    transpose(across, found, readers.vectors.width)
+                    extra = _lanes(own, readers.scalars, reader, start, count, 0.0)
+                    multiply(grad_logs, sums, width, across, height, readers.vectors.width, WIDTH, False)
+                    if has_writers:
+                        multiply(pairs, vectors, width, across, WIDTH, readers.vectors.width, WIDTH, False)
+                        for j in range(WIDTH):
+                            store(pairs + j * WIDTH, extra * scalars[j] + load(pairs + j * WIDTH))
+                        _keep_past(pairs)
+                        multiply(grad_logs, written, WIDTH, pairs, height, WIDTH, WIDTH, True)
+                    weight = full(0)
+                    for f in range(features):
+                        x = (extra * totals[f] + load(grad_logs + f * WIDTH)) * load(read + f * WIDTH)
+                        store(grad_logs + f * WIDTH, x)
+                        weight += x
+                    store(
+                        own, weight * (-scale if mode == _KEY_GRADIENTS else 0.0)
+                    )  # a key's bias holds -|k|² scale / 2
+                    if state.projections:
+                        multiply_transposed(found, grad_logs, floats(state.projections), features, dim, False)
+                    else:
+                        for f in range(0, features, WIDTH):
+                            transpose(across, grad_logs + f * WIDTH, WIDTH)
+                            for j in range(WIDTH):
+                                store(found + (j * dim + f), load(across + j * WIDTH))
+                    for j in range(count):
+                        target = row_of(grads, head, start + j)
+                        add_row(grads, target, found + j * dim, 1 / LOG2E if state.projections else 1.0, False)
+                        if state.projections and mode == _KEY_GRADIENTS:
+                            add_row(grads, target, tokens + j * dim, own[j] * 1.0, True)
+
+            if has_writers:
+                multiply(sums, written, WIDTH, vectors, height, WIDTH, width, True)
+                for f in range(features):
+                    totals[f] += total(load(written + f * WIDTH) * load(scalars))
             start += count

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from kattn.backends import index
 from kattn.backends.numba.launching import Kernel, Rows, dense, function, inlined, rows
+from kattn.backends.numba.matrices import AHEAD, clear, fetch, row_of, transpose
 from kattn.backends.numba.products import PAIR_DOT
 from kattn.backends.numba.vectors import (
     WIDTH,
+    first_lanes,
     floats,
     full,
     half,
@@ -24,13 +26,14 @@ from kattn.backends.numba.vectors import (
     load,
     load_first,
     maximum,
+    padded,
     peak,
-    prefetch,
     store,
     store_first,
     store_pairs,
     take_ticket,
     total,
+    where,
     with_half,
 )
 from kattn.runtime import LOG2E, fresh
@@ -60,10 +63,6 @@ class Blocks(NamedTuple):
 
 
 NO_BLOCKS = Blocks(0, 0, 0)
-
-
-def padded(width: int) -> int:
-    return -(-width // WIDTH) * WIDTH
 
 
 class Table(index.Table):
@@ -116,7 +115,8 @@ class Table(index.Table):
         order = None if order is None else order.int().contiguous()
         extras = [0 if x is None else x.data_ptr() for x in (bias, order)]
         tokens = (rows(key), rows(value), rows(self.centres), *extras, heads, count)
-        _pack(heads * (count // _TASK + 1), 2048 * heads * count, 512, self.layout, self.blocks, *tokens)
+        scratch = (2 * WIDTH + 1) * padded(self.dim)
+        _pack(heads * (count // _TASK + 1), 2048 * heads * count, scratch, self.layout, self.blocks, *tokens)
         self.length += count
 
     def read(self) -> tuple[Tensor, Tensor]:
@@ -128,19 +128,8 @@ class Table(index.Table):
 
 
 @inlined
-def row_of(x: Rows, head: int, token: int) -> Any:
-    return floats(x.address) + (head * x.head_stride + token * x.stride)
-
-
-@inlined
 def blocks_of(blocks: Blocks, head: int) -> Any:
     return floats(blocks.address) + head * blocks.head_stride
-
-
-@inlined
-def fetch(row: Any, width: int) -> None:
-    for d in range(0, width, 16):
-        prefetch(row + d)
 
 
 @function
@@ -195,7 +184,8 @@ def _pack(
 ) -> None:
     # Tasks end at the edges of blocks, whose words are shared by tokens.
     start, stop = blocks.length // WIDTH * WIDTH, blocks.length + count
-    parts, words = (stop - start + _TASK - 1) // _TASK, floats(scratch)
+    parts, depth = (stop - start + _TASK - 1) // _TASK, padded(layout.depth)
+    across, words = floats(scratch), floats(scratch) + WIDTH * depth  # `encode` may run over into the next row
     while True:
         task = take_ticket(ints(counter))
         if task >= heads * parts:
@@ -204,17 +194,20 @@ def _pack(
         for slot in range(max(first, blocks.length), min(first + _TASK, stop)):
             block, lane = blocks_of(blocks, head) + slot // WIDTH * layout.size, slot % WIDTH
             if lane == 0:
-                for word in range(0, layout.size, WIDTH):
-                    store(block + word, 0)
+                clear(block, layout.size)
             token = slot - blocks.length
-            later = min(token + 6, count - 1)
+            later = min(token + AHEAD, count - 1)
             if order:
                 token, later = ints(order)[head * count + token], ints(order)[head * count + later]
             fetch(row_of(key, head, later), key.width)
             fetch(row_of(value, head, later), value.width)
-            scale = encode(words, row_of(key, head, token), row_of(centres, head, 0), key.width, layout.is_narrow)
-            for d in range(layout.depth):
-                block[d * WIDTH + lane] = words[d]
+            source = row_of(key, head, token)
+            scale = encode(words + lane * depth, source, row_of(centres, head, 0), key.width, layout.is_narrow)
+            if lane == WIDTH - 1 or slot == stop - 1:
+                transpose(across, words, depth)
+                new = first_lanes(lane + 1) & ~first_lanes(blocks.length - slot + lane)
+                for d in range(0, layout.depth * WIDTH, WIDTH):
+                    store(block + d, where(new, load(across + d), load(block + d)))
             unit = _put_value(layout, block, lane, row_of(value, head, token), row_of(centres, head, 1), value.width)
             scales = block + (layout.scales + lane)
             scales[0], scales[2 * WIDTH] = (scale, unit) if unit == unit else (unit, np.float32(0))

@@ -75,9 +75,10 @@ class _Far(torch.autograd.Function):
             )
             queries = tuple(x[:, part] for x in (query, out, lse, grad_out, grad_lse))
             for kind, tokens in keys.items():
-                pattern = Pattern(kind, routes=rows(routes))
-                key, value, bias = gradients.backward(queries, tokens, pattern, 1.0, grad_query[:, part])[1:]
-                found = torch.cat([key, value, bias[..., None]], 2)
+                found = fresh(*tokens[0].shape[:2], sum(far.members.sizes))
+                key, value, bias = found.split(far.members.sizes, 2)
+                targets, pattern = (grad_query[:, part], key, value), Pattern(kind, routes=rows(routes))
+                bias[..., 0] = gradients.backward(queries, tokens, targets, pattern, 1.0, accumulate=True)
                 sums[kind] = found.add_(sums[kind]) if kind in sums else found
         pairs = zip(sums.values(), (far.landmarks, far.members))
         grads = [grad for whole, table in pairs for grad in whole.split([x.shape[1] for x in table.pieces], 1)]

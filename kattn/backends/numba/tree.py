@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kattn.backends.index import TREE_SAMPLE, TREE_STEPS, Metric, Summary
 from kattn.backends.numba.launching import Kernel, Rows, dense, function, inlined, rows
+from kattn.backends.numba.matrices import fetch, row_of
 from kattn.backends.numba.products import ROWS, gather_product
 from kattn.backends.numba.routing import cut_for
-from kattn.backends.numba.tables import fetch, padded, row_of
 from kattn.backends.numba.vectors import (
     WIDTH,
     count_bits,
@@ -22,6 +22,7 @@ from kattn.backends.numba.vectors import (
     ints,
     load,
     load_first,
+    padded,
     peak,
     prefetch,
     store,

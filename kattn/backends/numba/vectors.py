@@ -11,14 +11,21 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing import templates
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
 
 WIDTH = 32
 F32, I32 = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS, BITS = (ir.VectorType(kind, WIDTH) for kind in (F32, I32, ir.IntType(1)))
+_WORDS, _SHORTS = ir.VectorType(I32, WIDTH // 2), ir.VectorType(ir.IntType(16), WIDTH)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
 _EXP2 = (0.0013276472, 0.009675541, 0.05550713, 0.2402212, 0.69314694, 1.0000001)  # on ±1/2, to 2e-7
 _EXP2_RANGE = 100.0
+
+
+@register_jitable(forceinline=True, _nrt=False)
+def padded(width: int) -> int:
+    """To whole vectors, in kernels and in Python alike."""
+    return (width + WIDTH - 1) // WIDTH * WIDTH
 
 
 class Vector(types.Type):
@@ -142,8 +149,8 @@ def store(b: Any, p: Any, x: Any) -> None:
     b.store(x, b.bitcast(p, FLOATS.as_pointer()), align=4)
 
 
-def _first(b: Any, count: Any) -> Any:
-    return b.icmp_signed("<", ir.Constant(INTS, list(range(WIDTH))), broadcast(b, count))
+def _first(b: Any, count: Any, kind: Any = INTS) -> Any:
+    return b.icmp_signed("<", ir.Constant(kind, list(range(kind.count))), broadcast(b, count, kind.count))
 
 
 @builtin(types.uint32, types.int32)
@@ -161,6 +168,24 @@ def load_first(b: Any, p: Any, count: Any) -> Any:
 @builtin(types.none, None, vector, types.int32)
 def store_first(b: Any, p: Any, x: Any, count: Any) -> None:
     call(b, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), x, p, I32(4), _first(b, count))
+
+
+@builtin(vector, None, types.int32)
+def load_bf16(b: Any, p: Any, words: Any) -> Any:
+    """`load_first` for words that each hold two."""
+    name = f"llvm.masked.load.v{WIDTH // 2}i32.p0"
+    pairs = call(b, name, _WORDS, p, I32(4), _first(b, words, _WORDS), constant(0, _WORDS))
+    return b.bitcast(b.shl(b.zext(b.bitcast(pairs, _SHORTS), INTS), constant(16, INTS)), FLOATS)
+
+
+@builtin(types.none, None, vector, types.int32)
+def store_bf16(b: Any, p: Any, x: Any, words: Any) -> None:
+    """Rounds to the nearest, and ties to even, as torch does."""
+    bits, shift = b.bitcast(x, INTS), constant(16, INTS)
+    rounded = b.lshr(b.add(b.add(bits, constant(0x7FFF, INTS)), b.and_(b.lshr(bits, shift), constant(1, INTS))), shift)
+    shorts = b.trunc(b.select(b.fcmp_unordered("uno", x, x), constant(0x7FC0, INTS), rounded), _SHORTS)
+    name = f"llvm.masked.store.v{WIDTH // 2}i32.p0"
+    call(b, name, ir.VoidType(), b.bitcast(shorts, _WORDS), p, I32(4), _first(b, words, _WORDS))
 
 
 def fetch_line(b: Any, p: Any) -> None:

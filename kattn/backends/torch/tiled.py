@@ -9,6 +9,8 @@ from torch import Tensor
 
 from kattn.runtime import LOG2E, head_blocks, spans, tile_elements
 
+_MOST_AFRESH = 1024  # keys
+
 
 def _tiles(query: Tensor, key: Tensor, columns: int) -> Iterator[tuple[slice, slice, slice]]:
     """Batch rows, key heads and query rows of a grouped query [B, Hkv, G, Lq, D], `columns` keys at a time."""
@@ -70,6 +72,9 @@ def backward(
     grad_bias = key.new_zeros(key.shape[:3])
     bias = None if bias is None else (bias * LOG2E).expand(key.shape[:3])
     columns = min(key.shape[2], tile_elements(key.device) // min(query.shape[2] * query.shape[3], 512))
+    # The forward pass rounded its logits otherwise. Where the gradients of keys and bias cancel, as for sampled
+    # features with logits in the thousands, that gap dominates; so rows that fit a tile are normalised afresh.
+    afresh = wanted[1] and wanted[3] and not is_causal and key.shape[2] <= min(columns, _MOST_AFRESH)
     for b, h, rows in _tiles(query, key, columns):
         mine = (b, h, slice(None), rows)
         scaled, grad = query[mine] * (scale * LOG2E), grad_out[mine].contiguous()
@@ -80,8 +85,12 @@ def backward(
             diagonal = rows.start - part.start if is_causal else None
             logits = _logits(scaled, key[seen], None if bias is None else bias[seen], diagonal)
             weights = logits.sub_(lse[mine].flatten(2)[..., None]).exp2_()
+            grad_weights = grad @ value[seen].mT
+            if afresh:
+                weights /= weights.sum(-1, keepdim=True).clamp_(min=torch.finfo(weights.dtype).tiny)
+                baseline = (torch.linalg.vecdot(weights, grad_weights) - grad_lse[mine].flatten(2))[..., None]
             grad_value[seen].add_(weights.mT @ grad)
-            grad_logits = weights.mul_((grad @ value[seen].mT).sub_(baseline))
+            grad_logits = weights.mul_(grad_weights.sub_(baseline))
             if wanted[0]:
                 grouped_grad[mine].add_((grad_logits @ key[seen]).view(scaled.shape), alpha=scale)
             if wanted[1]:

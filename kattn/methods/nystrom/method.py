@@ -20,9 +20,9 @@ from kattn.methods.nystrom.refit import refit
 from kattn.methods.rows import by_row
 from kattn.ops import ranks
 from kattn.ops.attend import attend
-from kattn.ops.groups import group_means
+from kattn.ops.groups import extremes, group_means
 from kattn.ops.masks import mask_to_bias, running_count, take_tokens, true_mask
-from kattn.runtime import can_branch, group_rows, in_slabs, needs_grad, widen
+from kattn.runtime import can_branch, group_rows, needs_grad, widen
 
 SOLVES = ("iterative", "ridge", "truncated")
 _LLOYD_STEPS = 12
@@ -104,8 +104,9 @@ class Nystrom(Method):
         return offsets.expand(sum(heads), -1, -1).clone()
 
     def compute(self, call: Call) -> Tensor:
-        call = call.widened()
-        return self._segmented(call) if self.choice == "segments" else by_row(self._chosen, call, self.landmarks)
+        if self.choice == "segments":
+            return self._segmented(call)
+        return by_row(self._chosen, call.widened(), self.landmarks)
 
     def _segmented(self, call: Call) -> Tensor:
         mask, count, group = call.padding.keys, self.landmarks, call.extras.group
@@ -139,7 +140,7 @@ class Nystrom(Method):
             if not can_branch(few) or few.any():
                 own = take_tokens(summary, (places - 1).clamp(0, count - 1))
                 out = torch.where(few[:, None, :, None], own.to(out.dtype), out)
-        return _clamp_to_values(out, value, bias, group)
+        return _clamp_to_values(out, value, mask, group)
 
     def _solved(self, logits: Tensor, summary: Tensor, values: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor | None]:
         """A value and a bias for each key landmark, so that the query landmarks get about their `summary`."""
@@ -214,22 +215,13 @@ def _unit(x: Tensor) -> Tensor:
     return x * (x.shape[2] ** 0.5 / torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True).clamp(min=1e-12))
 
 
-def _value_range(value: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    if bias is None:
-        return value.amin(2, keepdim=True), value.amax(2, keepdim=True)
-    return (value - bias).amin(2, keepdim=True), (value + bias).amax(2, keepdim=True)
-
-
-def _clamp_to_values(out: Tensor, value: Tensor, bias: Tensor | None, group: ranks.Group) -> Tensor:
+def _clamp_to_values(out: Tensor, value: Tensor, mask: Tensor | None, group: ranks.Group) -> Tensor:
     def limits() -> tuple[Tensor, ...]:
-        if bias is None:
-            low, high = _value_range(value)
-        else:
-            low, high = in_slabs(_value_range, value, bias.to(value.dtype).expand(value.shape[:3])[..., None])
+        low, high = extremes(value, mask)
         if group is not None:
             every = ranks.gather(torch.stack([low, high]), group)
             low, high = every[:, 0].amin(0), every[:, 1].amax(0)
-        if bias is not None:
+        if mask is not None:
             low, high = low.masked_fill(low == math.inf, 0), high.masked_fill(high == -math.inf, 0)
         return low[:, :, None], high[:, :, None]
 
@@ -240,6 +232,7 @@ def _clamp_to_values(out: Tensor, value: Tensor, bias: Tensor | None, group: ran
     if not torch.compiler.is_compiling() and group is None:
         with torch.no_grad():
             low, high = limits()
-            if ((grouped.amin(3, keepdim=True) >= low) & (grouped.amax(3, keepdim=True) <= high)).all():
+            least, most = (x.unflatten(1, grouped.shape[1:3]) for x in extremes(out, None))
+            if ((least >= low) & (most <= high)).all():
                 return out  # the usual case, and the clamp's backward pass would cost as much as all the rest
     return grouped.clamp(*limits()).flatten(1, 2)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kattn.approx.kmeans import kmeans, metric_root
+from kattn.ops.attend import attend
 from kattn.ops.groups import group_means
 from kattn.ops.masks import masked_mean
 
@@ -41,11 +42,13 @@ def optimal(projections: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
     return projections * (1 - 4 * a).sqrt(), 2 * a[..., 0] * projections.square().sum(1)
 
 
-def stretch(queries: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix for centred `queries`, and keys that then give the same logits but are small beside the noise."""
-    root = metric_root(key)
-    root = root * _REACH * (mean_square(queries @ root, None) + _TINY).rsqrt()
-    return root, torch.linalg.solve_triangular(root.mT, key, upper=True, left=False)
+def stretch(shaping: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same logits from keys that are small beside the noise. The centred queries of `shaping` set the scale."""
+    root, eye = metric_root(key), torch.eye(key.shape[3], dtype=key.dtype, device=key.device)
+    turned = shaping @ root
+    gain = _REACH * (mean_square(turned, None) + _TINY).rsqrt()
+    key, turned = key @ (torch.linalg.solve_triangular(root.mT, eye, upper=True) / gain), turned * gain
+    return turned, turned if query is shaping else query @ root * gain, key
 
 
 def around(queries: Tensor, noise: Tensor, seed: int) -> tuple[Tensor, Tensor]:
@@ -56,7 +59,7 @@ def around(queries: Tensor, noise: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     points, count = queries.flatten(0, 1), len(noise)
     centres = group_means(points, kmeans(points, count, None, 8, seed), count)[0].unflatten(0, queries.shape[:2])
     projections = centres + noise
-    density = (projections @ centres.mT - centres.square().sum(-1)[:, :, None] / 2).logsumexp(-1)
+    density = attend(projections, centres, centres[..., :1], centres.square().sum(-1) / -2, scale=1.0)[1]
     return projections, math.log(count) - density
 
 

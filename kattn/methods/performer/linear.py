@@ -11,11 +11,12 @@ from torch import Tensor
 
 from kattn.methods.base import Call
 from kattn.methods.history import after_held
-from kattn.methods.performer.features import FeatureMap
+from kattn.methods.performer.features import Exponential, FeatureMap
 from kattn.methods.state import CausalState
 from kattn.ops import ranks
 from kattn.ops.attend import Partial, attend, merge
 from kattn.ops.banded import banded
+from kattn.ops.beyond import Sweep, band_and_beyond
 from kattn.ops.masks import mask_to_bias, masked_mean, real_first, take_tokens, true_mask
 from kattn.runtime import SINKS, can_branch, in_slabs
 
@@ -47,32 +48,62 @@ def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
         min=0
     )
     stop = torch.minimum(start + window, count)
+    if (projections := _aligned_projections(call, features, window)) is not None:
+        slots, behind, ahead = torch.arange(key.shape[2]), window // 2 + 1, window - window // 2
+        sweeps = [
+            Sweep(slice(behind, None), slice(-behind), slots < count - window, False),
+            Sweep(slice(-ahead), slice(ahead, None), (slots >= window) & (slots < count), True),
+        ]
+        return band_and_beyond(query, key, value, projections, (start, stop, window, 0), sweeps, scale=call.scale)
     near = banded(query, key, value, start, stop, width=window, first=0, scale=call.scale)
     if features is None:
         return near[0]
     before = _below(features, query, key, value, start, None)
     # The keys after the window are those before it in the mirrored row.
     slots = torch.arange(key.shape[2], device=key.device)
-    key, value = (take_tokens(x, (count - 1 - slots).clamp(min=0)) for x in (key, value))
     edge, unreached = (count - stop).flip(1), None
     if call.padding.pooled is not call.padding.keys or query.shape[2] != key.shape[2]:
-        unreached = features.summarise(key, value, slots < edge[:, :1])
-    out, lse = _below(features, query.flip(2), key, value, edge, unreached)
+        unreached = features.summarise(key, value, (slots >= stop[:, -1:]) & (slots < count))
+    out, lse = _below(features, query.flip(2), key, value, edge, unreached, count)
     return merge(near, before, (out.flip(2), lse.flip(2)))[0]
 
 
+def _is_ranked(mask: Tensor | None) -> bool:
+    """Whether each real token is known to be at its rank: any padding is on the right."""
+    return mask is None or (can_branch(mask) and bool((mask[:, 1:] <= mask[:, :-1]).all()))
+
+
+def _aligned_projections(call: Call, features: FeatureMap | None, reach: int) -> Tensor | None:
+    """FAVOR+'s projections, if keys leave the window in step with the queries, so that slices pair them."""
+    if not isinstance(features, Exponential) or features.projections.requires_grad or not can_branch(call.key):
+        return None
+    keys, pooled = true_mask(call.padding.keys, call.key), true_mask(call.padding.pooled, call.query)
+    is_aligned = call.key.shape[2] > reach and keys.equal(pooled) and _is_ranked(call.padding.keys)
+    return features.projections if is_aligned and call.key.dtype == features.projections.dtype else None
+
+
 def _by_rank(call: Call) -> tuple[Tensor, Tensor]:
-    if call.padding.keys is None:
+    if call.padding.keys is None or _is_ranked(call.padding.keys):
         return call.key, call.value
     order = real_first(call.padding.keys)
     return take_tokens(call.key, order), take_tokens(call.value, order)
 
 
 def _below(
-    features: FeatureMap, query: Tensor, key: Tensor, value: Tensor, edge: Tensor, past: Partial | None
+    features: FeatureMap,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edge: Tensor,
+    past: Partial | None,
+    mirror: Tensor | None = None,
 ) -> Partial:
-    """Query i sees `past`, and the ranks from edge[:, 0] up to edge[:, i]. The edge rises by 0 or 1 a query."""
-    latest, enters = (edge - 1).clamp(0, key.shape[2] - 1), F.pad(edge.diff() > 0, (1, 0))
+    """Query i sees `past`, and the ranks from edge[:, 0] up to edge[:, i]. The edge rises by 0 or 1 a query.
+
+    With `mirror` [B, 1], the number of real keys, ranks count from the last of them.
+    """
+    latest = (edge - 1 if mirror is None else mirror - edge).clamp(0, key.shape[2] - 1)
+    enters = F.pad(edge.diff() > 0, (1, 0))
     result = features.scan(query, take_tokens(key, latest), take_tokens(value, latest), enters, past)
     return features.rescaled(query, result)
 
@@ -110,6 +141,11 @@ def _behind(call: Call, features: FeatureMap | None, window: int, summary: Parti
     query, (key, value) = call.query, _by_rank(call)
     stop = true_mask(call.padding.keys, key).cumsum(1)[:, -query.shape[2] :]
     start = (stop - window).clamp(min=SINKS)
+    if summary is None and (projections := _aligned_projections(call, features, window + SINKS)) is not None:
+        sweep = Sweep(
+            slice(window + SINKS, None), slice(SINKS, -window), torch.arange(key.shape[2]) < start[:, -1:], False
+        )
+        return band_and_beyond(query, key, value, projections, (start, stop, window, SINKS), [sweep], scale=call.scale)
     near = banded(query, key, value, start, stop, width=window, first=SINKS, scale=call.scale)
     if features is None:
         return near[0]

@@ -205,8 +205,8 @@ class Performer(Method):
         shaping = query if shaping is call.query else widen(shaping) * math.sqrt(call.scale)
         mean = shaping.mean(2, keepdim=True)
         tilt = (key @ mean.mT)[..., 0]
-        root, key = estimators.stretch(shaping - mean, key)
-        shaping, query = ((x - mean) @ root for x in (shaping, query))
+        centred = shaping - mean
+        shaping, query, key = estimators.stretch(centred, centred if shaping is query else query - mean, key)
         projections, weights = estimators.around(shaping, self._projections(call), self.seed)
         return _through(call, projections, weights, (query, key, value), tilt)
 
