@@ -66,7 +66,12 @@ def test_under_torch_compile(causal):
 
 def test_a_later_nan_reaches_no_earlier_output():
     tensors = clustered(3300, batch=1)
-    for method, cut in (("refined", 1000), ("refined", 2290), ("exact", 2290)):
+    for method, cut in (
+        ("refined", 1000),
+        ("refined", 2290),
+        ("exact", 2290),
+        ("performer:features=0,window=99", 2290),
+    ):
         expected = kattn.attention(*tensors, method, is_causal=True)
         for spoilt in (1, 2):
             changed = [

@@ -79,7 +79,8 @@ def three_softmaxes(query: Tensor, key: Tensor, value: Tensor, method: kattn.Nys
     """The paper's formula as anyone would write it in torch."""
     query_marks, key_marks = (x.unflatten(2, (method.landmarks, -1)).mean(3) for x in (query, key))
     scale = query.shape[3] ** -0.5
-    inverse = iterative_pinv(((query_marks * scale) @ key_marks.mT).softmax(-1), method.iterations)
+    with kattn.backend("torch"):
+        inverse = iterative_pinv(((query_marks * scale) @ key_marks.mT).softmax(-1), method.iterations)
     return (query @ (key_marks * scale).mT).softmax(-1) @ (
         inverse @ (((query_marks * scale) @ key.mT).softmax(-1) @ value)
     )

@@ -30,8 +30,9 @@ def race(runners: Mapping[str, Callable[[], Any]], device: torch.device, patienc
 @functools.cache
 def _load_kernels(device: torch.device) -> None:
     """Or the first runner to need them would be timed with their loading."""
-    for method, is_causal in (("refined", True), ("performer", True), ("performer:map=sampled", False)):
-        x = torch.randn(1, 1, 4096, 64, device=device, requires_grad=True)
+    bidirectional = [(method, False) for method in ("performer:map=sampled", "nystrom")]
+    for method, is_causal in (("refined", True), ("performer", True), *bidirectional):
+        x = torch.randn(1, 2, 4096, 64, device=device, requires_grad=True)
         with torch.enable_grad():
             kattn.attention(x, x, x, method, is_causal=is_causal).sum().backward()
 

@@ -33,15 +33,12 @@ _NO_INDEX = Far(NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, NO_BLOCKS, 0, 0, 0.0, 0, 0, 0, 
 
 
 class Near(NamedTuple):
-    """A query sees the keys below its stop that are among the `first`, or at its start or later."""
+    """A query sees the keys below its stop."""
 
     blocks: Blocks
-    starts: int  # the address of an int32 for each query, never falling; or 0 to start at the first key
-    stops: int  # likewise; or 0 for `stop`, and then `step` more for each query
+    stops: int  # the address of an int32 for each query, never falling; or 0 for `stop`, and `step` more for each
     stop: int
     step: int
-    first: int
-    head_stride: int = 0  # of the starts and stops, for a key head
 
 
 class Work(NamedTuple):
@@ -67,7 +64,7 @@ def attend(
         parts += -parts % (threads // math.gcd(threads, heads))
     stretch = -(-tokens // parts)
     room, marks = padded(stretch * group + ROWS), padded(far.landmarks.length)
-    scratch = room * (layout.depth + layout.width + marks // WIDTH + 9) + 2 * ROWS * marks + _TILE_SCRATCH + 4 * WIDTH
+    scratch = room * (layout.depth + layout.width + marks // WIDTH + 8) + 2 * ROWS * marks + _TILE_SCRATCH + 4 * WIDTH
     work = heads * max(group * tokens, ROWS) * (near.blocks.length + marks + far.members.length) * layout.width
     results = (NO_ROWS if out is None else rows(out), rows(notes))
     sizes = Work(heads, group, tokens, stretch, room)
@@ -75,27 +72,20 @@ def attend(
 
 
 @function
-def _attend_range(
-    layout: Layout, sums: Sums, numbers: Any, count: int, keys: Any, starts: Any, stops: Any, first: int
-) -> None:
+def _attend_range(layout: Layout, sums: Sums, numbers: Any, count: int, keys: Any, stops: Any) -> None:
     for span in range(0, stops[count - 1], LINE):
-        if span >= first and span + LINE <= starts[0]:
-            continue
         for tile in range(0, count, ROWS):
             last = min(tile + ROWS, count) - 1
-            low = span if span < first else max(span, starts[tile] // WIDTH * WIDTH)
-            blocks = min((stops[last] - low + WIDTH - 1) // WIDTH, SPAN - (low - span) // WIDTH)
+            blocks = min((stops[last] - span + WIDTH - 1) // WIDTH, SPAN)
             if blocks <= 0:
                 continue
-            block = keys + low // WIDTH * layout.size
+            block = keys + span // WIDTH * layout.size
             sums.ahead[0] = SPAN * layout.size if tile + ROWS >= count else 0
             score_blocks(layout, sums, numbers + tile, block, blocks, sums.logits, LINE)
-            if low < starts[last] or low + blocks * WIDTH > stops[tile]:
+            if span + blocks * WIDTH > stops[tile]:
                 for r in range(ROWS):
-                    start, stop = starts[min(tile + r, last)], stops[min(tile + r, last)]
-                    for j in range(low, low + blocks * WIDTH, WIDTH):
-                        seen = first_lanes(stop - j) & (first_lanes(first - j) | ~first_lanes(start - j))
-                        logits = sums.logits + (r * LINE + j - low)
+                    for j in range(0, blocks * WIDTH, WIDTH):
+                        seen, logits = first_lanes(stops[min(tile + r, last)] - span - j), sums.logits + (r * LINE + j)
                         store(logits, where(seen, load(logits), -math.inf))
             weigh_blocks(layout, sums, numbers + tile, block, blocks, sums.logits, LINE)
 
@@ -124,9 +114,9 @@ def _carve(scratch: int, layout: Layout, room: int, marks: int) -> Any:
         ints(scratch) + (words - 1),
     )
     numbers = ints(scratch) + words
-    chosen = numbers + (5 + marks // WIDTH) * room
-    routes = Routes(landmarks, landmarks + ROWS * marks, numbers + 5 * room, room, numbers + 3 * room, chosen)
-    return sums, routes, staging, numbers, numbers + room, numbers + 2 * room, numbers + 4 * room
+    chosen = numbers + (4 + marks // WIDTH) * room
+    routes = Routes(landmarks, landmarks + ROWS * marks, numbers + 4 * room, room, numbers + 2 * room, chosen)
+    return sums, routes, staging, numbers, numbers + room, numbers + 3 * room
 
 
 @Kernel
@@ -144,7 +134,7 @@ def _attend(
     notes: Rows,
 ) -> None:
     marks, group = padded(far.landmarks.length), work.group
-    sums, routes, staging, numbers, starts, stops, tokens = _carve(scratch, layout, work.room, marks)
+    sums, routes, staging, numbers, stops, tokens = _carve(scratch, layout, work.room, marks)
     for d in range(256, 512, WIDTH):
         store(staging + d, 0)
     parts = (work.tokens + work.stretch - 1) // work.stretch
@@ -171,17 +161,14 @@ def _attend(
             for d in range(0, layout.width, WIDTH):
                 store(sums.outs + (row * layout.width + d), 0)
             sums.levels[row], sums.totals[row], numbers[row] = LOWEST, 0, row
-            starts[row] = ints(near.starts)[head * near.head_stride + token] if near.starts else 0
-            stops[row] = (
-                ints(near.stops)[head * near.head_stride + token] if near.stops else near.stop + near.step * token
-            )
+            stops[row] = ints(near.stops)[token] if near.stops else near.stop + near.step * token
             routes.counts[row], tokens[row] = far.landmarks.length, token
             is_exact = is_exact and (marks == 0 or threshold_of(far, head, token) == -math.inf)
-        _attend_range(layout, sums, numbers, count, blocks_of(near.blocks, head), starts, stops, near.first)
+        _attend_range(layout, sums, numbers, count, blocks_of(near.blocks, head), stops)
         if is_exact:
             for row in range(count):
-                starts[row], stops[row] = 0, far.members.length
-            _attend_range(layout, sums, numbers, count, blocks_of(far.members, head), starts, stops, near.first)
+                stops[row] = far.members.length
+            _attend_range(layout, sums, numbers, count, blocks_of(far.members, head), stops)
         else:
             sums.ahead[0] = layout.size
             for tile in range(0, count, ROWS):

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from kattn.backends.numba.attend import Reach, backward_in_reach, forward_in_reach
+from kattn.backends.numba.attend import backward_in_ranges, forward_thin
+from kattn.backends.numba.gradients import Pattern
 
 
-def _reach(start: Tensor, stop: Tensor, key: Tensor, first: int) -> Reach:
+def _limits(start: Tensor, stop: Tensor, key: Tensor) -> Tensor:
     limits = torch.stack(torch.broadcast_tensors(start, stop), 1).clamp_(0, key.shape[2]).int()
-    return Reach(first=first, limits=limits[:, None].expand(*key.shape[:2], -1, -1).contiguous())
+    return limits[:, None].expand(*key.shape[:2], -1, -1).contiguous()
 
 
 def forward(
@@ -22,7 +23,7 @@ def forward(
     first: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    return forward_in_reach(query, key, value, bias, scale, _reach(start, stop, key, first))
+    return forward_thin(query, key, value, bias, scale, _limits(start, stop, key), first)
 
 
 def backward(
@@ -41,4 +42,4 @@ def backward(
     scale: float,
 ) -> list[Tensor]:
     queries = (query, out, lse, grad_out, grad_lse)
-    return backward_in_reach(queries, key, value, bias, scale, _reach(start, stop, key, first))[:3]
+    return backward_in_ranges(queries, (key, value, bias), scale, Pattern(first=first), _limits(start, stop, key))[:3]

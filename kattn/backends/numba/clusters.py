@@ -35,7 +35,7 @@ def attend_noted(
     notes, step = near.words.new_empty(*query.shape[:2], 2), int(near.length > 0)
     stops = None if stops is None else stops.int().contiguous()
     first_stop = near.length - step * (query.shape[1] - 1)
-    reach = attention.Near(near.blocks, 0, 0 if stops is None else stops.data_ptr(), first_stop, step, 0)
+    reach = attention.Near(near.blocks, 0 if stops is None else stops.data_ptr(), first_stop, step)
     if index is None or routing is None:
         attention.attend(query, near, reach, scale, out, notes)
         return notes

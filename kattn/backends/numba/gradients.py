@@ -44,15 +44,13 @@ RANGES, CHOSEN, UNCHOSEN = range(3)
 
 
 class Pattern(NamedTuple):
-    """Who sees what: as in `Near`; or whole blocks by their bit of `routes`; or single keys where theirs is clear."""
+    """Who sees what: a range of keys; whole blocks by their bit of `routes`; or single keys where theirs is clear."""
 
     kind: int = RANGES
-    starts: int = 0
-    stops: int = 0
-    stop: int = 0
+    stop: int = 0  # as in `Near`
     step: int = 0
+    limits: Rows = NO_ROWS  # or else [N, 2, Lq]: the starts and the stops of a band
     first: int = 0
-    head_stride: int = 0
     routes: Rows = NO_ROWS  # [N, words, Lq]
 
 
@@ -113,10 +111,11 @@ def backward(
 
 
 @inlined
-def _limits(pattern: Pattern, head: int, token: int) -> tuple[int, int]:
-    place = head * pattern.head_stride + token
-    start = ints(pattern.starts)[place] if pattern.starts else 0
-    return start, ints(pattern.stops)[place] if pattern.stops else pattern.stop + pattern.step * token
+def _limits(pattern: Pattern, head: int, token: int) -> Any:
+    if not pattern.limits.address:
+        return 0, pattern.stop + pattern.step * token
+    starts = ints(pattern.limits.address) + head * pattern.limits.head_stride
+    return np.int64(starts[token]), np.int64(starts[pattern.limits.stride + token])
 
 
 @inlined

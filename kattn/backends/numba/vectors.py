@@ -275,6 +275,13 @@ def with_bit(b: Any, p: Any, bit: Any) -> Any:
     return b.bitcast(b.icmp_unsigned("!=", words, constant(0, INTS)), I32)
 
 
+@builtin(types.uint32, None, types.int32, types.int32)
+def above(b: Any, p: Any, limit: Any, count: Any) -> Any:
+    """The lanes of `count` integers at `p` that exceed `limit`, which is not negative."""
+    words = call(b, f"llvm.masked.load.v{WIDTH}i32.p0", INTS, p, I32(4), _first(b, count), constant(0, INTS))
+    return b.bitcast(b.icmp_signed(">", words, broadcast(b, limit)), I32)
+
+
 @builtin(types.int32, types.uint32)
 def count_bits(b: Any, x: Any) -> Any:
     return b.ctpop(x)
