@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kattn.methods.base import Usage as Usage
     from kattn.methods.exact import Exact as Exact
     from kattn.methods.functional import attention as attention
+    from kattn.methods.hybrid import Hybrid as Hybrid
     from kattn.methods.linformer import Linformer as Linformer
     from kattn.methods.nystrom import Nystrom as Nystrom
     from kattn.methods.performer import Performer as Performer
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from kattn.methods.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from kattn.methods.spelling import parse_method as parse_method
     from kattn.methods.state import CausalState as CausalState
+    from kattn.methods.window import Window as Window
     from kattn.nn.attention import Attention as Attention
     from kattn.train.distillation import distill as distill
 
@@ -37,6 +39,8 @@ _EXPORTS = {
     "kattn.methods.state": ["CausalState"],
     "kattn.methods.exact": ["Exact"],
     "kattn.methods.functional": ["attention"],
+    "kattn.methods.hybrid": ["Hybrid"],
+    "kattn.methods.window": ["Window"],
     "kattn.methods.linformer": ["Linformer"],
     "kattn.methods.nystrom": ["Nystrom"],
     "kattn.methods.performer": ["Performer"],

@@ -11,6 +11,7 @@ from torch import Tensor
 
 LOG2E = 1.4426950408889634  # exp2 is about three times as fast as exp on CPUs
 SINKS = 4  # trained decoders park spare weight on their first keys: Xiao et al. 2023, "Attention Sinks"
+NARROW_PEAK = 32767.0  # of a token's key, and of its value, in a ring of int16
 HEADROOM = 56.0  # bits that a scan's features may rise above their level; fp32 has as much again for sums
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -10,20 +10,29 @@ from torch import Tensor
 
 from kattn.measuring.questions import Question
 from kattn.measuring.tasks import divergence
-from kattn.models.cache import find_cache
+from kattn.methods.state import REWIND, CausalState
+from kattn.models.cache import StateLayer, find_cache
 from kattn.runtime import spans
 
 _STRIDE = 64  # tokens whose logits are held at once
+_CACHE_NAMES = ("cache", "past_key_values")  # by the version of transformers
+
+
+def takes_cache(model: Any) -> bool:
+    return not inspect.signature(model.forward).parameters.keys().isdisjoint(_CACHE_NAMES)
 
 
 def cache_argument(model: Any) -> str:
-    """Its name depends on the version of transformers."""
-    for name in ("cache", "past_key_values"):
-        if name in inspect.signature(model.forward).parameters:
-            return name
-    raise ValueError(
-        f"tasks and decoding need a model that takes a cache of keys and values, unlike {type(model).__name__}"
-    )
+    if not takes_cache(model):
+        raise ValueError(
+            f"tasks and decoding need a model that takes a cache of keys and values, unlike {type(model).__name__}"
+        )
+    return next(name for name in _CACHE_NAMES if name in inspect.signature(model.forward).parameters)
+
+
+def cache_bytes(cache: Any) -> int:
+    """Of its layers' tensors and states. Asking a layer for its keys would undo a state."""
+    return sum(x.nbytes for layer in cache.layers for x in vars(layer).values() if isinstance(x, Tensor | CausalState))
 
 
 class Reader:
@@ -43,7 +52,7 @@ class Reader:
         self.cache = find_cache(out.values())
         if self.cache is None:
             raise ValueError(f"{type(self.model).__name__} returned no cache, which tasks and decoding need")
-        return out.logits[0, -last:]
+        return (out.logits if "logits" in out else out[0])[0, -last:]
 
     def answers(self, question: Question) -> bool:
         """Whether greedy decoding gives every answer. The cache is left as it was.
@@ -57,7 +66,8 @@ class Reader:
 
     def _glance(self, tokens: list[int], last: int) -> Tensor:
         # A sliding window has dropped the keys that rewinding would bring back.
-        if not getattr(self.cache, "is_croppable", False) or any(self.cache.is_sliding):
+        is_too_far = len(tokens) > REWIND and any(isinstance(layer, StateLayer) for layer in self.cache.layers)
+        if is_too_far or not getattr(self.cache, "is_croppable", False) or any(self.cache.is_sliding):
             other = copy.copy(self)
             other.cache = copy.deepcopy(self.cache)
             return other.feed(tokens, last)

@@ -123,7 +123,7 @@ class Method(ABC):
     size: ClassVar[str] = ""  # the option that trades time for error
     needs_training: ClassVar[bool] = False  # whether it ruins a model that was trained with softmax
     is_exact: ClassVar[bool] = False  # whether it forms the weights, and so takes an `attn_mask`
-    keeps_state: ClassVar[bool] = False  # whether a `CausalState` of a fixed size carries it from call to call
+    keeps_state: ClassVar[bool] = False  # whether a `CausalState` that drops keys carries it from call to call
     keeps_keys: ClassVar[bool] = False  # whether one that holds every key does, which can be rewound
 
     @abstractmethod
@@ -143,6 +143,21 @@ class Method(ABC):
     @property
     def takes_projections(self) -> bool:
         return self.learns
+
+    @property
+    def chooses(self) -> bool:
+        """Whether its work depends on the data, so that a graph must hold it as one node."""
+        return self.keeps_keys or self.pools_queries
+
+    @property
+    def reach(self) -> int:
+        """If it drops or summarises keys: how many of the nearest it still sees exactly."""
+        return 0
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether its state can be cropped, if only by a few tokens."""
+        return self.keeps_keys
 
     def reseeded(self, step: int) -> "Method":
         """Another draw of a method whose error is worth averaging over seeds."""
@@ -174,7 +189,7 @@ class Method(ABC):
         return False
 
     def plain_length(self, query: Tensor) -> int:
-        """If it `keeps_keys`: up to how many positions a causal call is plain exact attention, with a state too."""
+        """Up to how many positions a causal call is plain exact attention, which an ordinary cache serves as well."""
         return 0
 
     def approximating(self, device: torch.device) -> "Method":
@@ -187,7 +202,7 @@ class Method(ABC):
 
     def __str__(self) -> str:
         changed = [
-            f"{field.name}={getattr(self, field.name)}"
+            f"{field.name}={spelled(getattr(self, field.name))}"
             for field in dataclasses.fields(self)
             if getattr(self, field.name) != field.default
         ]
@@ -199,3 +214,10 @@ class Method(ABC):
         check(f"{self.name}: {option}", value, *limits)
         if isinstance(value, np.generic):  # options are saved as JSON
             object.__setattr__(self, option, value.item())
+
+
+def spelled(option: Any) -> str:
+    """An option's value in a spelling. A method or a tuple goes in brackets, which hide its commas."""
+    if isinstance(option, tuple):
+        return f"({','.join(map(str, option))})"
+    return f"({option})" if isinstance(option, Method) else str(option)

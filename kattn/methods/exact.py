@@ -31,19 +31,9 @@ class Remembering(Method):
 
     @eager
     def continued(self, call: Call, state: CausalState) -> Tensor:
-        batch, shape = len(call.key), (call.query.shape[1], call.key.shape[1], call.key.shape[3], call.value.shape[3])
-        if state.tokens is not None and (len(state.tokens), state.shape) != (batch, shape):
-            raise ValueError(
-                f"state has {len(state.tokens)} rows of heads and widths {state.shape}, not {batch} of {shape}"
-            )
-        mask, before = call.padding.keys, state.length
-        state.count(call.key, mask)
-        call, state.shape = after_held(call, state), shape
-        if mask is not None or state.mask is not None:
-            earlier = call.key.new_ones(batch, before, dtype=torch.bool) if state.mask is None else state.mask
-            state.mask = torch.cat(
-                [earlier, earlier.new_ones(batch, state.length - before) if mask is None else mask], 1
-            )
+        state.check(call.query, call.key, call.value)
+        before, new, call = state.length, call, after_held(call, state)
+        state.note(new.key, new.padding.keys)
         if not state.rows and state.length <= self.plain_length(call.query):
             state.keys, state.values = (x if before else x.clone() for x in (call.key, call.value))
             return Exact().compute(call.with_extras(state=None))

@@ -221,7 +221,7 @@ def _check_options(method: Method, call: Call, segment_ids: Tensor | None, indep
             or call.extras.attn_mask is not None
         ):
             raise ValueError(
-                "a state needs Exact, Performer or Refined, is_causal=True, and no segment_ids or attn_mask"
+                "a state needs Exact, Performer, Refined or Window, is_causal=True, and no segment_ids or attn_mask"
             )
         if state.method not in (None, method):
             raise ValueError(f"state was started with {state.method}, and cannot go on with {method}")

@@ -43,7 +43,7 @@ def needs_node(method: Method, query: Tensor, key: Tensor, *, is_causal: bool, i
     elif torch.jit.is_tracing() and not is_for_onnx():
         found = True
     else:
-        found = not method.splits and (is_recorded() or method.keeps_keys or method.pools_queries)
+        found = not method.splits and (is_recorded() or method.chooses)
     if found and is_for_onnx():
         raise ValueError(
             "ONNX cannot keep packed documents apart; export with an attention_mask and no segment_ids"
@@ -116,18 +116,29 @@ class Node:
         given = {name: x for name, x in tensors.items() if x is not None}
         if dropout_p:  # outside the node, so that its backward pass drops the same keys
             given["value"] = dropped(given["value"], dropout_p)
-        # Every option is spelled out, so that a saved graph does not follow a later change of defaults.
-        spelling = method.name + ":" + ",".join([f"{name}={_fixed(x)}" for name, x in method.__dict__.items()])
         trains = needs_grad(*given.values()) and not is_recorded()
         options = is_causal, None if scale is None else _fixed(float(scale)), independent_queries
         chosen = backends.current() if backend == "auto" else backend
-        return self.op(list(given.values()), trains, " ".join(given), spelling, *options, chosen).transpose(1, 2)
+        return self.op(list(given.values()), trains, " ".join(given), _in_full(method), *options, chosen).transpose(
+            1, 2
+        )
+
+
+def _in_full(method: Method) -> str:
+    """Every option is spelled out, so that a saved graph does not follow a later change of defaults."""
+    options = [
+        f"{name}=({_in_full(x)})" if isinstance(x, Method) else f"{name}={_fixed(x)}"
+        for name, x in method.__dict__.items()
+    ]
+    return method.name + ":" + ",".join(options)
 
 
 def _fixed(option: Any) -> Any:
     """torch.compile may have made a number symbolic."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+    if isinstance(option, tuple):
+        return "(" + ",".join([f"{_fixed(x)}" for x in option]) + ")"
     return guard_scalar(option) if isinstance(option, int | float) else option
 
 

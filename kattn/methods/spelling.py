@@ -7,14 +7,16 @@ from typing import Any
 
 from kattn.methods.base import Method
 from kattn.methods.exact import Exact
+from kattn.methods.hybrid import Hybrid
 from kattn.methods.linformer import Linformer
 from kattn.methods.nystrom import Nystrom
 from kattn.methods.performer import Performer
 from kattn.methods.refined import Refined
 from kattn.methods.reformer import Reformer
+from kattn.methods.window import Window
 
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (Exact, Performer, Nystrom, Refined, Linformer, Reformer)
+    method.name: method for method in (Exact, Performer, Nystrom, Refined, Window, Hybrid, Linformer, Reformer)
 }
 
 MethodLike = Method | str | Mapping[str, Any]
@@ -26,7 +28,7 @@ def parse_method(spelling: MethodLike) -> Method:
         return spelling
     if isinstance(spelling, str):
         name, _, rest = spelling.partition(":")
-        options = dict(_option(item) for item in rest.split(",") if item.strip())
+        options = dict(_option(item) for item in _items(rest) if item.strip())
     elif isinstance(spelling, Mapping):
         options = dict(spelling)
         name = str(options.pop("name", ""))
@@ -35,16 +37,36 @@ def parse_method(spelling: MethodLike) -> Method:
     kind = METHODS.get(name.strip().lower())
     if kind is None:
         raise ValueError(f"unknown method {name!r}; choose from {', '.join(METHODS)}")
-    known = [field.name for field in dataclasses.fields(kind)]
+    fields = {field.name: field for field in dataclasses.fields(kind)}
     for option in options:
-        if option not in known:
-            raise ValueError(f"{kind.name} has no option {option!r}; it takes {', '.join(known) or 'none'}")
-    return kind(**options)
+        if option not in fields:
+            raise ValueError(f"{kind.name} has no option {option!r}; it takes {', '.join(fields) or 'none'}")
+    if missing := [x for x, field in fields.items() if field.default is dataclasses.MISSING and x not in options]:
+        raise ValueError(f"{kind.name} needs the options {', '.join(missing)}")
+    return kind(**{x: _inner(value) if fields[x].type is Method else value for x, value in options.items()})
 
 
 def method_table(method: Method) -> dict[str, Any]:
     """Every option by name, so that a saved method does not follow a later change of defaults."""
-    return {"name": method.name, **dataclasses.asdict(method)}
+
+    def as_json(x: Any) -> Any:
+        return method_table(x) if isinstance(x, Method) else list(x) if isinstance(x, tuple) else x
+
+    return {"name": method.name, **{x.name: as_json(getattr(method, x.name)) for x in dataclasses.fields(method)}}
+
+
+def _inner(spelling: MethodLike) -> Method:
+    """A method that is another's option."""
+    return parse_method(spelling.removeprefix("(").removesuffix(")") if isinstance(spelling, str) else spelling)
+
+
+def _items(text: str) -> list[str]:
+    """What lies between the commas that are outside brackets."""
+    items: list[str] = []
+    for piece in text.split(","):
+        is_open = bool(items) and items[-1].count("(") > items[-1].count(")")
+        items.append(f"{items.pop()},{piece}" if is_open else piece)
+    return items
 
 
 def _option(item: str) -> tuple[str, Any]:

@@ -10,13 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.ops.attend import Partial, merge
+from kattn.ops.masks import true_mask
+
+REWIND = 32  # positions by which a window can be cropped; assisted decoding drafts 20 at a time
 
 
 @dataclass
 class CausalState:
     """Everything that causal attention has seen. `kattn.attention` updates it in place; `copy.copy` takes a snapshot.
 
-    A `Performer`'s has a bounded size. `Exact` and `Refined` keep every key: at first in `keys`, and then in `rows`.
+    A `Performer`'s has a bounded size, and so has a `Window`'s, in `ring`. `Exact` and `Refined` keep every key: at
+    first in `keys`, and then in `rows`. A `Hybrid` has a state for each of its two methods, in `parts`.
     """
 
     summary: Partial | None = None  # of the keys that have left the window
@@ -28,15 +32,37 @@ class CausalState:
     length: int = 0  # how many positions, padding included
     tail: Tensor | None = None  # the latest values, for a layer's convolution
     rows: list[Any] = field(default_factory=list)  # a `Row` for each row of the batch
+    ring: tuple[Tensor, ...] = ()  # written in place
+    floor: int = 0  # the least length that it can be cropped to
+    parts: list["CausalState"] = field(default_factory=list)
     method: Any = None  # that started it
-    shape: tuple[int, ...] = ()  # of what `rows` hold: query heads, key heads, and both widths
+    shape: tuple[int, ...] = ()  # query heads, key heads, and both widths
 
     def __copy__(self) -> "CausalState":
-        return dataclasses.replace(self, rows=[copy.copy(row) for row in self.rows])
+        rows, parts = ([copy.copy(x) for x in items] for items in (self.rows, self.parts))
+        return dataclasses.replace(self, rows=rows, parts=parts, ring=tuple(x.clone() for x in self.ring))
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (*(self.summary or ()), *self._tensors().values(), *self.rows))
+        held = (*(self.summary or ()), *self._tensors().values(), *self.rows, *self.ring, *self.parts)
+        return sum(x.nbytes for x in held)
+
+    def check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Refuse tokens of another shape than the earlier ones."""
+        batch, heads, _, dim = key.shape
+        shape = query.shape[1], heads, dim, value.shape[3]
+        if self.tokens is not None and (self.tokens.shape[0], self.shape) != (batch, shape):
+            raise ValueError(
+                f"state has {len(self.tokens)} rows of heads and widths {self.shape}, not {batch} of {shape}"
+            )
+        self.shape = shape
+
+    def note(self, key: Tensor, mask: Tensor | None) -> None:
+        """`count`, and keep in `mask` which of all the positions are padding, as `crop` must know."""
+        if mask is not None or self.mask is not None:
+            earlier = key.new_ones(len(key), self.length, dtype=torch.bool) if self.mask is None else self.mask
+            self.mask = torch.cat([earlier, true_mask(mask, key)], 1)
+        self.count(key, mask)
 
     def count(self, key: Tensor, mask: Tensor | None) -> None:
         """Note that these keys have been seen."""
@@ -51,19 +77,29 @@ class CausalState:
             self.summary = means, weights
         for name, x in self._tensors().items():
             setattr(self, name, x[rows.to(x.device)])
+        self.ring = tuple(x[rows.to(x.device)].contiguous() for x in self.ring)
+        for part in self.parts:
+            part.select(rows)
         if self.rows:
             order = rows.tolist()
             self.rows = [copy.copy(self.rows[b]) if b in order[:n] else self.rows[b] for n, b in enumerate(order)]
 
     def crop(self, length: int) -> None:
         """Forget all but the first `length` positions."""
-        if self.tail is not None or (self.method is not None and not self.method.keeps_keys):
+        if self.tail is not None or (self.method is not None and not self.method.rewinds):
             raise ValueError(
                 f"the state of {self.method}, or of a convolution, cannot be rewound, as assisted decoding and "
                 "cache.crop need; generate without an assistant, or convert with Refined"
             )
         if self.tokens is None or length >= self.length:
             return
+        if length < (floor := max(state.floor for state in (self, *self.parts))):
+            raise ValueError(
+                f"a window can be rewound by {REWIND} tokens, here to {floor:,} and not to {length:,}; in assisted "
+                "decoding, draft fewer at a time"
+            )
+        for part in self.parts:
+            part.crop(length)
         self.length, self.mask = length, None if self.mask is None else self.mask[:, :length]
         self.tokens = torch.full_like(self.tokens, length) if self.mask is None else self.mask.sum(1, keepdim=True)
         if self.keys is not None and self.values is not None:

@@ -23,7 +23,7 @@ class StateLayer(CacheLayerMixin):
 
     @property
     def is_croppable(self) -> bool:
-        return self.state.tail is None and (self.state.method is None or self.state.method.keeps_keys)
+        return self.state.tail is None and (self.state.method is None or self.state.method.rewinds)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         pass

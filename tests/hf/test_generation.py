@@ -1,14 +1,17 @@
-"""`generate` from a Performer's state."""
+"""`generate` from a state that drops keys."""
 
 import pytest
 import torch
 
 import kattn
+from kattn.measuring.reading import cache_bytes
 from kattn.models.cache import StateLayer, find_cache
 from tests.hf.models import DECODERS, build, inputs
 from tests.support import assert_near
 
 WINDOWED = kattn.Performer(features=16, window=8)
+HYBRID = kattn.Hybrid((1,), kattn.Refined(), kattn.Window(20))
+MIXED = {"layers.0": kattn.Window(20), "layers.1": HYBRID}
 OPTIONS = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0, "eos_token_id": None}
 
 
@@ -80,3 +83,37 @@ def test_autocast_still_runs_the_method():
     with torch.autocast("cpu", torch.bfloat16):
         assert_near(model(**batch).logits.float(), expected, 0.03)
         assert isinstance(cache_of(generate(model, batch)).layers[0], StateLayer)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 3}, {"prefill_chunk_size": 16}, {"cache_implementation": "static"}],
+    ids=str,
+)
+@pytest.mark.parametrize("length", [16, 100])
+def test_windows_and_whole_heads_equal_the_full_pass(options, length):
+    model, batch = kattn.convert(build("llama"), MIXED), inputs("llama", length=length)
+    batch["attention_mask"][1, :7] = 0
+    cached = generate(model, batch, 12, **options)
+    assert all(isinstance(x, StateLayer) for x in cache_of(cached).layers) == ("cache_implementation" not in options)
+    whole = generate(model, batch, 12, use_cache=False, num_beams=options.get("num_beams", 1))
+    assert_near(logits(cached), logits(whole), 2e-4)
+
+
+def test_a_hybrid_takes_an_assistant_and_reloads(tmp_path):
+    kattn.convert(build("llama"), MIXED).save_pretrained(tmp_path)
+    model, batch = kattn.from_pretrained(tmp_path), {"input_ids": inputs("llama")["input_ids"][:1]}
+    assert [status.method for status in kattn.layer_status(model)] == [*MIXED.values()]
+    assisted = generate(model, batch, 12, assistant_model=build("llama", num_hidden_layers=1))
+    assert isinstance(cache_of(assisted).layers[1], StateLayer)
+    assert assisted.sequences.equal(generate(model, batch, 12, use_cache=False).sequences)
+
+
+def test_whole_heads_are_clustered_in_a_smaller_cache():
+    stock, batch = build("llama", head_dim=32), inputs("llama", length=1300)
+    model = kattn.convert(build("llama", head_dim=32), HYBRID)
+    exact = kattn.convert(build("llama", head_dim=32), kattn.Hybrid((1,), kattn.Exact(), HYBRID.rest))
+    cached = generate(model, batch)
+    assert cache_of(cached).layers[0].state.parts[0].rows[0].index is not None
+    assert cache_bytes(cache_of(cached)) < 0.6 * cache_bytes(cache_of(generate(stock, batch)))
+    assert_near(logits(cached), exact(cached.sequences[:, :-1]).logits[:, -6:].transpose(0, 1), 0.03)

@@ -28,6 +28,8 @@ WITH_FORMULA = [
     kattn.Performer(features=32, map="hyperbolic", projection="sobol"),
     kattn.Performer(features=32, map="relu", projection="fastfood"),
     kattn.Performer(map="elu"),
+    kattn.Window(24),
+    kattn.Hybrid((1,), kattn.Exact(), kattn.Window(24)),
     kattn.Linformer(rank=16, length=512),
     kattn.Reformer(buckets=4, chunk=24, rounds=2),
 ]
@@ -57,6 +59,10 @@ def is_discrete(method):
     """Whether it makes choices from the data, row by row."""
     chooses = getattr(method, "choice", "segments") != "segments" or getattr(method, "map", None) == "sampled"
     return chooses or isinstance(method, kattn.Refined)
+
+
+def fewest_heads(method):
+    return 1 + isinstance(method, kattn.Hybrid)
 
 
 def backends(method):
@@ -354,7 +360,7 @@ def test_memory_is_linear_forward_and_backward(method, causal, padded, device):
     method = dataclasses.replace(method, chunk=512) if isinstance(method, kattn.Refined) else method
 
     def peak(length):
-        tensors = clustered(length, batch=1, heads=1, device=device)
+        tensors = clustered(length, batch=1, heads=fewest_heads(method), device=device)
         sized = dataclasses.replace(method, length=length) if isinstance(method, kattn.Linformer) else method
         run = bind(sized, causal, key_mask=(torch.arange(length) > 9)[None] if padded else None)
         return peak_bytes(lambda: with_gradients(run, tensors), torch.device(device))
@@ -381,10 +387,8 @@ def test_little_is_saved_for_backward(method, causal, device):
 @every_case
 @pytest.mark.parametrize("padded", [False, True])
 def test_gradcheck(method, causal, padded, device):
-    tensors = [
-        x.requires_grad_()
-        for x in clustered(150, batch=1, heads=2, kv_heads=1, dim=4, dtype=torch.float64, device=device)
-    ]
+    heads = {"heads": 2 * fewest_heads(method), "kv_heads": fewest_heads(method)}
+    tensors = [x.requires_grad_() for x in clustered(150, batch=1, dim=4, dtype=torch.float64, device=device, **heads)]
     run = bind(method, causal, key_mask=(torch.arange(150) % 9 > 0)[None] if padded else None)
     assert torch.autograd.gradcheck(run, tensors, fast_mode=True, nondet_tol=1e-10)
 
@@ -462,6 +466,7 @@ def test_error_falls_as_the_method_grows(method, causal, device):
         query, key, value = (x.cumsum(2) / 16 for x in gaussian(512, device=device))
     option, sizes = {
         "performer": ("features", [16, 256, 4096]),
+        "window": ("keys", [16, 256, 512]),
         "nystrom": ("landmarks", [4, 32, 512]),
         "refined": ("tolerance", [0.2, 0.02, 0.002]),
     }[method.name]

@@ -80,7 +80,7 @@ class Adapter(Mechanism):
     def _is_short_step(self, request: Request) -> bool:
         """Decoding after few tokens, which every route below would leave to the model's own function, more slowly."""
         query, key, method = request.query, request.key, self.method
-        if in_graph() or query.shape[-2] != 1 or not method.keeps_keys or self.observer is not None:
+        if in_graph() or query.shape[-2] != 1 or self.observer is not None:
             return False
         is_causal = getattr(request.module, "is_causal", False)
         return is_causal and not cache.is_watching(request) and key.shape[-2] <= method.plain_length(query)

@@ -25,7 +25,7 @@ class _Slot:
 
     cache: Any
     index: int
-    state: CausalState | None  # of a fixed size, from earlier passes
+    state: CausalState | None  # one that drops keys, from earlier passes
     calls: int = 0
     replaced: Any = None  # the ordinary layer that this pass put a state in the place of
 
@@ -50,7 +50,7 @@ def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     index, method = module.layer_idx, module.kattn.method
     layer, hidden = layer_of(cache, index), args[0] if args else kwargs.get("hidden_states")
-    is_plain = type(layer) is DynamicLayer and method.keeps_keys
+    is_plain = type(layer) is DynamicLayer
     if is_plain and hidden is not None and layer.get_seq_length() + hidden.shape[-2] <= method.plain_length(hidden):
         return None  # most tokens are decoded here, where every microsecond shows
     if not module.kattn.is_switched_on(module.config) or (not expect_update(cache, index) and module.training):
@@ -86,7 +86,7 @@ def resume(request: Request) -> dict[str, Any] | None:
     length = past + request.key.shape[2]
     obstacle = request.obstacle(length)
     if obstacle or (mask is not None and mask.pattern.segment_ids is not None):
-        raise ValueError(f"a Performer cannot go on from its state, as {obstacle or 'documents are packed'}")
+        raise ValueError(f"{slot.state.method} cannot go on from its state, as {obstacle or 'documents are packed'}")
     return _options(request, slot.state, None if mask is None else mask.key_mask(length))
 
 

@@ -1,7 +1,4 @@
-"""Attention through a positive feature map, beside an exact window if there is one, under one normaliser.
-
-A key's rank is its place among the real keys of its row. Windows are ranges of ranks, so padding moves nothing.
-"""
+"""Attention through a positive feature map, beside an exact window if there is one, under one normaliser."""
 
 import dataclasses
 
@@ -11,11 +8,11 @@ from torch import Tensor
 
 from kattn.methods.base import Call
 from kattn.methods.history import after_held
+from kattn.methods.nearby import attend_band, band_of, is_ranked
 from kattn.methods.performer.features import Exponential, FeatureMap
 from kattn.methods.state import CausalState
 from kattn.ops import ranks
 from kattn.ops.attend import Partial, attend, merge
-from kattn.ops.banded import banded
 from kattn.ops.beyond import Sweep, band_and_beyond
 from kattn.ops.masks import mask_to_bias, masked_mean, real_first, take_tokens, true_mask
 from kattn.runtime import SINKS, can_branch, in_slabs
@@ -42,12 +39,8 @@ def bidirectional(call: Call, features: FeatureMap | None, window: int, *, by_he
 
 
 def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
-    query, (key, value) = call.query, _by_rank(call)
-    count = true_mask(call.padding.keys, key).sum(1, keepdim=True)
-    start = torch.minimum(true_mask(call.padding.pooled, query).cumsum(1) - 1 - window // 2, count - window).clamp(
-        min=0
-    )
-    stop = torch.minimum(start + window, count)
+    query, count = call.query, true_mask(call.padding.keys, call.key).sum(1, keepdim=True)
+    key, value, start, stop = band = band_of(call, window)
     if (projections := _aligned_projections(call, features, window)) is not None:
         slots, behind, ahead = torch.arange(key.shape[2]), window // 2 + 1, window - window // 2
         sweeps = [
@@ -55,7 +48,7 @@ def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
             Sweep(slice(-ahead), slice(ahead, None), (slots >= window) & (slots < count), True),
         ]
         return band_and_beyond(query, key, value, projections, (start, stop, window, 0), sweeps, scale=call.scale)
-    near = banded(query, key, value, start, stop, width=window, first=0, scale=call.scale)
+    near = attend_band(call, band, window)
     if features is None:
         return near[0]
     before = _below(features, query, key, value, start, None)
@@ -68,25 +61,13 @@ def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
     return merge(near, before, (out.flip(2), lse.flip(2)))[0]
 
 
-def _is_ranked(mask: Tensor | None) -> bool:
-    """Whether each real token is known to be at its rank: any padding is on the right."""
-    return mask is None or (can_branch(mask) and bool((mask[:, 1:] <= mask[:, :-1]).all()))
-
-
 def _aligned_projections(call: Call, features: FeatureMap | None, reach: int) -> Tensor | None:
     """FAVOR+'s projections, if keys leave the window in step with the queries, so that slices pair them."""
     if not isinstance(features, Exponential) or features.projections.requires_grad or not can_branch(call.key):
         return None
     keys, pooled = true_mask(call.padding.keys, call.key), true_mask(call.padding.pooled, call.query)
-    is_aligned = call.key.shape[2] > reach and keys.equal(pooled) and _is_ranked(call.padding.keys)
+    is_aligned = call.key.shape[2] > reach and keys.equal(pooled) and is_ranked(call.padding.keys)
     return features.projections if is_aligned and call.key.dtype == features.projections.dtype else None
-
-
-def _by_rank(call: Call) -> tuple[Tensor, Tensor]:
-    if call.padding.keys is None or _is_ranked(call.padding.keys):
-        return call.key, call.value
-    order = real_first(call.padding.keys)
-    return take_tokens(call.key, order), take_tokens(call.value, order)
 
 
 def _below(
@@ -138,15 +119,14 @@ def _scan(call: Call, features: FeatureMap, summary: Partial | None) -> Tensor:
 
 
 def _behind(call: Call, features: FeatureMap | None, window: int, summary: Partial | None) -> Tensor:
-    query, (key, value) = call.query, _by_rank(call)
-    stop = true_mask(call.padding.keys, key).cumsum(1)[:, -query.shape[2] :]
-    start = (stop - window).clamp(min=SINKS)
+    query, band = call.query, band_of(call, window)
+    key, value, start, stop = band
     if summary is None and (projections := _aligned_projections(call, features, window + SINKS)) is not None:
         sweep = Sweep(
             slice(window + SINKS, None), slice(SINKS, -window), torch.arange(key.shape[2]) < start[:, -1:], False
         )
         return band_and_beyond(query, key, value, projections, (start, stop, window, SINKS), [sweep], scale=call.scale)
-    near = banded(query, key, value, start, stop, width=window, first=SINKS, scale=call.scale)
+    near = attend_band(call, band, window)
     if features is None:
         return near[0]
     if key.shape[2] > query.shape[2]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from kattn.approx.projections import PROJECTIONS, draw_projections, seeded_projections
 from kattn.checks import require_choice, require_integer
 from kattn.methods.base import Call, Heads, Method
+from kattn.methods.nearby import NO_NEAREST
 from kattn.methods.performer import estimators, features, linear
 from kattn.methods.performer.features import FeatureMap
 from kattn.methods.rows import by_row
@@ -72,6 +73,10 @@ class Performer(Method):
     def takes_projections(self) -> bool:
         return True
 
+    @property
+    def reach(self) -> int:
+        return self.window
+
     def reseeded(self, step: int) -> "Performer":
         return dataclasses.replace(self, seed=self.seed + step)
 
@@ -117,7 +122,7 @@ class Performer(Method):
         if independent_queries and self.pools_queries:
             return f"Performer's {self._needs_all} pools queries, which would leak across a decoder's positions"
         if independent_queries and self.window:
-            return "in cross-attention no key is nearer than another, so there is no window"
+            return NO_NEAREST
         return None
 
     def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kattn.methods.reference import weighted
-from kattn.runtime import SINKS
+from kattn.methods.reference import in_window, weighted
 
 
 def _log_features(x: Tensor, projections: Any, kind: str) -> Tensor:
@@ -24,14 +23,6 @@ def _half_squares(x: Tensor) -> Tensor:
     return x.square().sum(1, keepdim=True) / 2
 
 
-def _in_window(queries: int, keys: int, window: int, is_causal: bool) -> Tensor:
-    i, j = torch.arange(queries)[:, None], torch.arange(keys)
-    if is_causal:
-        return (j < SINKS) | (j > i + keys - queries - window)
-    start = (i - window // 2).clamp(0, max(keys - window, 0))
-    return (j >= start) & (j < start + window)
-
-
 def attention(query: Tensor, key: Tensor, value: Tensor, method: Any, is_causal: bool) -> Tensor:
     """Choromanski et al. 2021, attention weights from the positive features of FAVOR+, or from others."""
     projections = method.draw(query.shape[1])
@@ -43,6 +34,6 @@ def attention(query: Tensor, key: Tensor, value: Tensor, method: Any, is_causal:
         queries, keys = (_log_features(x, projections, method.map) for x in (query, key))
         logits = (queries[:, None] + keys).logsumexp(-1)
     if method.window:
-        near = _in_window(len(query), len(key), method.window, is_causal).to(query.device)
+        near = in_window(len(query), len(key), method.window, is_causal).to(query.device)
         logits = torch.where(near, query @ key.T / math.sqrt(query.shape[1]), logits)
     return weighted(logits, value, is_causal)

@@ -1,0 +1,1 @@
+from kattn.methods.hybrid.method import Hybrid as Hybrid

@@ -1,0 +1,1 @@
+from kattn.methods.window.method import Window as Window
