@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from kattn.methods.base import Heads, Method
+from kattn.methods.base import Call, Extras, Heads, Method
 from kattn.methods.functional import attention
+from kattn.methods.state import CausalState
 
 Observer = Callable[[Tensor, Tensor, Tensor, dict[str, Any], Callable[[], Tensor]], Tensor]
 """Gets a layer's query, key, value, options for `kattn.attention` and exact attention; returns the layer's output."""
@@ -39,6 +40,15 @@ class Mechanism(nn.Module):
 
     def compute(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         return attention(query, key, value, self.method, projections=getattr(self, self.buffer), **options)
+
+    def decode(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, state: CausalState) -> Tensor:
+        """`compute` for one real token of a layer whose earlier ones were checked. Decoding feels every microsecond."""
+        if state.method is not self.method or torch.is_autocast_enabled(query.device.type):
+            return self.compute(query, key, value, is_causal=True, scale=scale, state=state)
+        table = getattr(self, self.buffer) if self.method.takes_projections else None
+        call = Call(query, key, value, scale or query.shape[3] ** -0.5, True, extras=Extras(table, state))
+        out = self.method.compute(call)
+        return out if out.dtype == query.dtype else out.to(query.dtype)
 
     def set_projections(self, projections: Tensor) -> None:
         current = getattr(self, self.buffer)

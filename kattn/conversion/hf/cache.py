@@ -1,7 +1,7 @@
 """Keeping a method's state in transformers' cache, in the place of a layer's keys and values."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -48,12 +48,12 @@ def pass_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     cache = find_cache([*args, *kwargs.values()])
     if cache is None:
         return None
-    index, method = module.layer_idx, module.kattn.method
-    layer, hidden = layer_of(cache, index), args[0] if args else kwargs.get("hidden_states")
-    is_plain = type(layer) is DynamicLayer
-    if is_plain and hidden is not None and layer.get_seq_length() + hidden.shape[-2] <= method.plain_length(hidden):
+    index, adapter = module.layer_idx, module.kattn
+    layer, hidden = layer_of(cache, index), cast(Any, args[0] if args else kwargs.get("hidden_states"))
+    is_plain = type(layer) is DynamicLayer and hidden is not None
+    if is_plain and layer.get_seq_length() + hidden.shape[-2] <= adapter.method.plain_length(hidden):
         return None  # most tokens are decoded here, where every microsecond shows
-    if not module.kattn.is_switched_on(module.config) or (not expect_update(cache, index) and module.training):
+    if not adapter.is_switched_on(module.config) or (not expect_update(cache, index) and module.training):
         return None
     if isinstance(layer, Held):
         layer.is_expected = True
@@ -65,10 +65,23 @@ def is_watching(request: Request) -> bool:
     return _SLOT in request.arguments
 
 
+def plain_step(request: Request) -> CausalState | None:
+    """The state that drops keys, if this is one more real token for it, with nothing unusual asked for."""
+    slot, mask, arguments = request.arguments.get(_SLOT), request.mask, request.arguments
+    if slot is None or slot.state is None or slot.calls or arguments.get("dropout"):
+        return None
+    if not request.query.shape[2] == request.key.shape[2] == 1 or request.obstacle(slot.state.length + 1):
+        return None
+    if mask is not None and not mask.ends_in_real_tokens():
+        return None
+    slot.calls += 1
+    return slot.state
+
+
 def resume(request: Request) -> dict[str, Any] | None:
     """If the cache holds a state for this layer, the options for `kattn.attention` that go on from it.
 
-    The request then has only the new keys, while its mask covers all. Every request comes here first.
+    The request then has only the new keys, while its mask covers all. Every other request comes here first.
     """
     slot = request.arguments.get(_SLOT)
     if slot is None:

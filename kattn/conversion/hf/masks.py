@@ -107,6 +107,7 @@ class Mask:
         self._dense: dict[str, Tensor | None] = {}
         self._tensor: Tensor | None = None
         self._separated = False
+        self._ends_in_real: bool | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -185,6 +186,13 @@ class Mask:
             return None
         missing = start + keys - padding.shape[1]
         return (F.pad(padding, (0, missing)) if missing > 0 else padding)[:, start : start + keys]
+
+    def ends_in_real_tokens(self) -> bool:
+        """Whether each row is one document whose last key is no padding. It is found once, as every layer asks."""
+        if self._ends_in_real is None:
+            padding = self.key_mask(self.shape[3])
+            self._ends_in_real = self.pattern.segment_ids is None and (padding is None or bool(padding[:, -1].all()))
+        return self._ends_in_real
 
     def first_query(self) -> int | Tensor:
         """The index, among the keys, of the first query."""
