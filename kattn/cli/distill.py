@@ -8,11 +8,12 @@ from kattn.cli.common import COLUMN_HELP, DATASET_HELP, at_least, check_device, 
 from kattn.data.files import matching_files
 from kattn.data.sources import read_column, read_corpus
 
-_OPTIONS = ("steps", "lora_steps", "length", "batch", "learning_rate", "precision", "test_rows", "seed")
+_OPTIONS = ("keep", "steps", "lora_steps", "length", "batch", "learning_rate", "precision", "test_rows", "seed")
+_KEEP_HELP = "of the key heads, to leave every key; 0 gives a state of fixed size (default: 0.19, or 0 with --method)"
 
 
 def add_parser(commands: Any) -> None:
-    summary = "fit a Performer's features, or Nystrom's landmarks, to a pretrained model"
+    summary = "shrink a decoder's cache, or fit a Performer's features or Nystrom's landmarks to a pretrained model"
     parser = commands.add_parser("distill", help=summary, description=summary[0].upper() + summary[1:] + ".")
     parser.add_argument("model", metavar="MODEL", help="a text model, on the hub or in a folder")
     sources = parser.add_mutually_exclusive_group(required=True)
@@ -21,7 +22,10 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--column", help=COLUMN_HELP)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--resume", action="store_true", help="continue the run in DIR, if there is one")
-    parser.add_argument("--method", help="(default: performer:features=64,window=256, or window=64 for an encoder)")
+    parser.add_argument(
+        "--method", help="(default: window:keys=1024, or for an encoder performer:features=64,window=64)"
+    )
+    parser.add_argument("--keep", type=float, metavar="SHARE", help=_KEEP_HELP)
     parser.add_argument("--held-out", nargs="+", metavar="FILE", help="texts to report on (default: the data's end)")
     parser.add_argument("--test-rows", type=at_least(1), metavar="N", help="held-out rows to report on (default: 8)")
     parser.add_argument("--steps", type=at_least(0), metavar="N", help="that train the features (default: 300)")
@@ -65,5 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
         **options,
     )
     for name, figures in report.items():
-        print(f"{name}:", ", ".join(f"{figure} {value:.4f}" for figure, value in figures.items()))
+        print(f"{name}:", ", ".join(f"{figure} {value:.5g}" for figure, value in figures.items()))
+    if "perplexity" in report["after"] and "recalled" not in report["after"]:
+        print("Recall was not measured, as the held-out rows hardly reach beyond the window; raise --length.")
     print(f"Load it with kattn.from_pretrained({str(arguments.output / 'model')!r}).")

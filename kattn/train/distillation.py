@@ -1,4 +1,4 @@
-"""`distill`: fit a converted model's features to its own exact attention."""
+"""`distill`: shrink a model's cache, by finding the heads that need it and fitting any features to the others."""
 
 import contextlib
 import math
@@ -7,13 +7,13 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from kattn.checks import require_integer
+from kattn.conversion.layers import NOT_CONVERTED
 from kattn.conversion.plan import (
     Choice,
     LayerStatus,
@@ -29,18 +29,23 @@ from kattn.data.outputs import claim
 from kattn.data.settings import from_table
 from kattn.data.windows import spread, token_rows
 from kattn.measuring.copies import exact_twin, twin
+from kattn.measuring.reading import takes_cache
 from kattn.measuring.samples import saved_tokenizer, text_length
-from kattn.measuring.tasks import choose_task
+from kattn.methods.hybrid import Hybrid
 from kattn.methods.performer import Performer
+from kattn.methods.window import Window
 from kattn.train.accelerators import own_accelerator
 from kattn.train.config import TrainSettings
 from kattn.train.folder import Folder
+from kattn.train.heads import Head, fits, rank_heads, splittable, with_whole_heads
 from kattn.train.loop import Loop
 from kattn.train.lora import MOST_RANK, require_peft
+from kattn.train.outcome import outcome
 from kattn.train.stages import Adapters, Features, Lesson
 
 _LENGTH = 2048
 _VALIDATION_ROWS = 2
+_KEEP = 0.19  # with `Window()`, a sixth of SmolLM2-135M's cache at 8,192 tokens
 
 
 def distill(
@@ -48,6 +53,7 @@ def distill(
     data: Any,
     method: Choice | None = None,
     *,
+    keep: float | None = None,
     steps: int = 300,
     lora_steps: int = 0,
     length: int | None = None,
@@ -64,16 +70,18 @@ def distill(
     seed: int = 0,
     say: Callable[[str], None] = tqdm.write,
 ) -> dict[str, Any]:
-    """Make a text model's features learned, and train them until each layer matches its exact output. In place.
+    """Leave a decoder's retrieving heads every key and give the others `method`, and train its features, if any.
 
-    The model changes only once training has succeeded.
+    In place, but the model changes only once training has succeeded.
 
     Args:
         model: A transformers encoder or decoder.
         data: Texts, `Path`s of text files or tables, token ids, mappings with `input_ids` or `text`, or an
             iterable of these.
-        method: A Performer or a Nystrom, as for `convert`. By default the model's own, or if it has none,
-            `Performer(features=64, window=256)` for a decoder and a window of 64 for an encoder.
+        method: A Window, a Performer or a Nystrom, as for `convert`. By default the model's own. If it has none, a
+            decoder gets a `Window` of 1,024 keys or half a row, and an encoder `Performer(features=64, window=64)`.
+        keep: The share of a decoder's key heads, and so of a long cache, that is kept, on `Refined`. At 0 the state has
+            a fixed size. By default 0.19, but 0 if `method` is given or the model has one.
         steps: Of the first stage, which trains only the features.
         lora_steps: Of the second, which adds LoRA adapters and in the end merges them into the weights. Needs peft.
         length: Tokens a row: by default 2,048, or the model's limit. Train at the length that you will use.
@@ -85,9 +93,10 @@ def distill(
         resume: Continue the run in `output`, if there is one.
 
     Returns:
-        The figures of the `exact` model on held-out rows, and of the converted one `before` and `after`.
+        The figures of the `exact` model on held-out rows, and of the converted one `before` and `after`. A language
+        model's include its recall of facts beyond the window, and the size of its cache after a row.
     """
-    plan, layers = _plan(model, method, lora_steps), find_layers(model)
+    _check_model(model, lora_steps)
     if precision not in ("fp32", "bf16"):
         raise ValueError(f"precision must be fp32 or bf16, not {precision!r}")
     require_integer("steps", steps, 0)
@@ -96,8 +105,16 @@ def distill(
     require_integer("test_rows", test_rows, 1)
     tokenizer = tokenizer or saved_tokenizer(model)
     length = text_length(model.config, length) if length else min(text_length(model.config, None), _LENGTH)
+    layers, (plan, keep) = find_layers(model), _plan(model, method, keep, length, lora_steps)
     apart = not (resume and output is not None and _validates_on_training(Folder(Path(output))))
     splits = _splits(model, data, held_out, tokenizer, length, test_rows, apart)
+    rows = {name: [row - 1 for row in split.rows] for name, split in splits.splits.items()}
+    reach, longest = max(status.method.reach for status in plan), max(map(len, rows["train"]))
+    if keep and not fits(longest, reach):
+        raise ValueError(
+            f"rows of {longest:,} tokens are too short to tell which heads look beyond a window of {reach:,}; "
+            "give longer rows or a narrower window, or set keep to 0"
+        )
     learned = [status._replace(method=status.method.learning()) for status in plan]
     first, second = (
         _settings(count, rate, batch, seed) for count, rate in ((steps, learning_rate), (lora_steps, lora_rate))
@@ -107,20 +124,25 @@ def distill(
     present = [layer.status() for layer in find_layers(model)]
     if plan != present:
         install(before, plan)
-    install(student, learned)
     identity = {"methods": [str(status.method) for status in learned], "weights": _checksum(model)}
-    lesson = Lesson(student, splits, getattr(tokenizer, "mask_token_id", None), precision, identity)
-    kept = {layer.path for layer, now, new in zip(layers, present, learned) if now == new}
-    _copy_tables(model, student, kept)
+    kept = {now.path for now, new in zip(present, learned) if now == new}
 
     # The stages cast for themselves, so Accelerate must not.
     with _workspace(model, output) as folder, own_accelerator("fp32", place=False) as accelerator:
         if accelerator.num_processes > 1:
             raise ValueError("distillation runs in one process")
-        schedule = {"steps": steps, "lora_steps": lora_steps, "validation_apart": apart}
+        schedule: dict[str, Any] = {"steps": steps, "lora_steps": lora_steps, "validation_apart": apart}
+        schedule |= {"keep": keep, "length": length, "seed": seed}
         tables: dict[str, Any] = {"model": identity, "distill": schedule}
         folder.check(tables, resume)
         folder.write("run.json", tables)
+        if keep:
+            ranked = _ranked(model, plan, rows["train"], precision, seed, folder, say)
+            learned = with_whole_heads(layers, learned, ranked[: max(round(keep * len(ranked)), 1)])
+            identity = identity | {"methods": [str(status.method) for status in learned]}
+        install(student, learned)
+        copy_tables(model, student, kept)
+        lesson = Lesson(student, splits, getattr(tokenizer, "mask_token_id", None), precision, identity)
 
         def run(stage: Any, name: str) -> None:
             say(f"training the {name}")
@@ -128,40 +150,69 @@ def distill(
             accelerator.free_memory()  # or the next stage's checkpoints would hold this one's too
 
         features = Features(lesson, first)
-        features.start([path for path in lesson.learners() if path not in kept])
+        if fresh := [path for path in lesson.learners() if path not in kept]:
+            features.start(fresh)
         if steps and lesson.learners():
             run(features, "features")
         adapters = Adapters(lesson, second, lora_rank) if lora_steps else None
         if adapters is not None:
             run(adapters, "adapters")
         say("measuring")
-        report = _report(lesson, exact_twin(model), {"before": before, "after": student})
+        report = outcome(
+            {"exact": exact_twin(model), "before": before, "after": student}, rows["test"], tokenizer, reach
+        )
         if adapters is not None:
             student = adapters.wrapped.merge_and_unload()  # into the weights that it shares with the model
         install(model, learned)
-        _copy_tables(student, model, set(lesson.learners()))
+        copy_tables(student, model, set(lesson.learners()))
         if output is not None:
             _publish(model, tokenizer, report, folder)
     return report
 
 
-def _plan(model: Any, method: Choice | None, lora_steps: int) -> list[LayerStatus]:
-    """The conversion to start from."""
-    layers = require_layers(model)
-    plan = [layer.status() for layer in layers]
+def _check_model(model: Any, lora_steps: int) -> None:
+    require_layers(model)
     if getattr(model, "main_input_name", None) != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"distill takes a transformers encoder or decoder of text, not {type(model).__name__}")
     if lora_steps:
         require_peft()
     if lora_steps and model.get_output_embeddings() is None:
         raise ValueError(f"the LoRA stage compares predictions of tokens, which {type(model).__name__} does not make")
-    if method is None and all(status.reason == "not converted" for status in plan):
-        method = Performer(features=64, window=256 if layers[0].is_causal else 64)
+
+
+def _plan(
+    model: Any, method: Choice | None, keep: float | None, length: int, lora_steps: int
+) -> tuple[list[LayerStatus], float]:
+    """The conversion to start from, and the share of its heads to make whole."""
+    if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int | float) or not 0 <= keep < 1):
+        raise ValueError(f"keep must be a share of at least 0 and less than 1, not {keep!r}")
+    layers = find_layers(model)
+    plan = [layer.status() for layer in layers]
+    if method is None and all(status.reason == NOT_CONVERTED for status in plan):
+        method = Window(min(Window().keys, length // 2)) if layers[0].is_causal else Performer(features=64, window=64)
+        keep = _KEEP if keep is None and layers[0].is_causal else keep
     plan = plan if method is None else make_plan(layers, method)
-    if not any(status.method.learning().learns or (lora_steps and status.method.needs_training) for status in plan):
+    methods, can_split = [status.method for status in plan], bool(splittable(layers, plan))
+    if not can_split and not any(x.learning().learns or (lora_steps and x.needs_training) for x in methods):
         found = "; ".join(dict.fromkeys(status.reason or f"it has {status.method}" for status in plan))
-        raise ValueError(f"no layer has a Performer's features or Nystrom's landmarks to learn: {found}")
-    return plan
+        raise ValueError(f"no layer has a decoder's window, or features or landmarks to learn: {found}")
+    if keep and not (can_split and takes_cache(model)):
+        raise ValueError(f"keep is a share of a decoder's cache, and {type(model).__name__} has none to shrink")
+    if keep and any(isinstance(x, Hybrid) for x in methods):
+        raise ValueError("some heads are whole already; to choose them afresh, give a method for the others")
+    return plan, keep or 0
+
+
+def _ranked(
+    model: Any, plan: list[LayerStatus], rows: list[Any], precision: str, seed: int, folder: Folder, say: Any
+) -> list[Head]:
+    """The heads in the order of their need for distant keys. A resumed run reads it back."""
+    if not (folder.path / "heads.json").is_file():
+        say("finding the heads that retrieve")
+        model.requires_grad_(False)  # until the workspace closes
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            folder.write("heads.json", {"ranked": rank_heads(model, plan, rows, seed)})
+    return [(layer, head) for layer, head in folder.read("heads.json")["ranked"]]
 
 
 def _validates_on_training(folder: Folder) -> bool:
@@ -202,11 +253,15 @@ def _checksum(model: Any) -> int:
     return zlib.crc32(torch.cat(sample).numpy().tobytes())
 
 
-def _copy_tables(source: Any, target: Any, paths: set[str]) -> None:
+def copy_tables(source: Any, target: Any, paths: set[str]) -> None:
+    """What the layers at `paths` have learned, less that of any heads which only the target has whole."""
     for old, new in zip(find_layers(source), find_layers(target)):
         giver, taker = mechanism_of(old), mechanism_of(new)
         if old.path in paths and giver is not None and taker is not None and taker.method.learns:
-            taker.set_projections(getattr(giver, giver.buffer).detach().clone())
+            table, method = getattr(giver, giver.buffer).detach().clone(), taker.method
+            if isinstance(method, Hybrid) and method.rest == giver.method:
+                table = method.own_table(table, new.heads)
+            taker.set_projections(table)
 
 
 @contextlib.contextmanager
@@ -222,24 +277,6 @@ def _workspace(model: Any, output: str | os.PathLike[str] | None) -> Iterator[Fo
         finally:
             for x, requires_grad in trainable:
                 x.requires_grad_(requires_grad)
-
-
-@torch.no_grad()
-def _report(lesson: Lesson, exact: Any, rivals: dict[str, Any]) -> dict[str, Any]:
-    scores: dict[str, list[dict[str, float]]] = {name: [] for name in ("exact", *rivals)}
-    for row in lesson.data.splits["test"].rows:
-        task = choose_task(
-            exact, lesson.batch({"input_ids": torch.from_numpy(row)[None].to(exact.device)}), lesson.mask_token_id
-        )
-        reference = task.run(exact)
-        for name, found in scores.items():
-            found.append(task.score(reference if name == "exact" else task.run(rivals[name]), reference))
-
-    def mean(figure: str, rows: list[dict[str, float]]) -> float:
-        values = [row[figure] for row in rows]
-        return math.exp(fmean(map(math.log, values))) if figure == "perplexity" else fmean(values)
-
-    return {name: {figure: mean(figure, rows) for figure in rows[0]} for name, rows in scores.items()}
 
 
 def _publish(model: Any, tokenizer: Any, report: dict[str, Any], folder: Folder) -> None:

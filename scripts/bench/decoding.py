@@ -1,71 +1,55 @@
-"""`generate` from a Performer's state, beside the stock model's from its cache, by length of context."""
+"""A converted decoder's time a token by length of context, over the stock model's on a short one."""
 
 import argparse
-import copy
-import functools
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
-import kattn
-from bench.timing import heading, race, row
+from bench.timing import heading, row
+from kattn.data.windows import token_rows
 from kattn.measuring import samples
 from kattn.measuring.copies import exact_twin
-from kattn.models.cache import find_cache
+from kattn.measuring.reading import Reader, cache_bytes
+from kattn.measuring.resources import clock
 
-_TOKENS, _PROMPT = 16, 1024
+_TURN = 8  # tokens; the models take turns, so that a busy moment slows them alike
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a causal language model, converted or not")
-    parser.add_argument("--lengths", nargs="+", type=int, default=[1024, 8192, 65_536])
-    parser.add_argument("--longest-stock", type=int, default=8192)
+    parser.add_argument("model", help="a converted causal language model")
+    parser.add_argument("text", type=Path)
+    parser.add_argument(
+        "--lengths", nargs="+", type=int, default=[256, 1024, 2048, 4096, 8192], help="at the last token"
+    )
+    parser.add_argument("--stock", nargs="+", type=int, default=[256, 1024], help="the stock model's lengths")
+    parser.add_argument("--tokens", type=int, default=96, help="to time at each length")
+    parser.add_argument("--cpu-time", action="store_true", help="in place of the wall clock, on a busy machine")
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--patience", type=float, default=5.0, help="seconds to spend on each timing")
-
-
-def _context(model: Any, length: int) -> tuple[str, Any]:
-    """A cache of `length` tokens, and its argument's name. The prompt's is stretched: contents do not affect speed."""
-    out = model(torch.randint(100, (1, _PROMPT), device=model.device), logits_to_keep=1)
-    name, cache = next(item for item in out.items() if find_cache(item) is not None)
-    for layer in cache.layers:
-        if hasattr(layer, "state"):
-            layer.length = layer.state.length = length
-        else:
-            layer.keys, layer.values = (x.repeat(1, 1, length // _PROMPT, 1) for x in (layer.keys, layer.values))
-    return name, cache
-
-
-def _generate(model: Any, length: int, name: str, cache: DynamicCache) -> None:
-    cache = copy.copy(cache)
-    cache.layers = [copy.copy(layer) for layer in cache.layers]
-    for layer in cache.layers:
-        vars(layer).update({"state": copy.copy(layer.state)} if hasattr(layer, "state") else {})
-    ids = torch.ones(1, length + 1, dtype=torch.long, device=model.device)
-    options = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "pad_token_id": 0, name: cache}
-    model.generate(ids, attention_mask=torch.ones_like(ids), **options)
 
 
 @torch.no_grad()
 def run(arguments: argparse.Namespace) -> None:
     model = samples.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
-    if kattn.layer_status(model)[0].reason == "not converted":
-        kattn.convert(model, "performer:features=64,window=256,map=learned")
-    runners, sizes = {}, {}
-    for length in (n // _PROMPT * _PROMPT for n in arguments.lengths):
-        rivals = {"kattn": model} | ({"stock": exact_twin(model)} if length <= arguments.longest_stock else {})
-        for label, rival in rivals.items():
-            name, cache = _context(rival, length)
-            runners[label, length] = functools.partial(_generate, rival, length, name, cache)
-            sizes[label, length] = sum(
-                x.state.nbytes if hasattr(x, "state") else x.keys.nbytes + x.values.nbytes for x in cache.layers
-            )
-    seconds = race(runners, arguments.device, arguments.patience)
-    columns = ["context", "ms a token", "vs stock", "state MB", "stock cache MB"]
+    lengths, count = {"stock": arguments.stock, "kattn": arguments.lengths}, arguments.tokens
+    longest = max(*arguments.stock, *arguments.lengths)
+    text = token_rows(arguments.text, samples.load_tokenizer(arguments.model), longest)[0].tolist()
+    models = {"stock": exact_twin(model), "kattn": model}
+    readers = {(name, n): Reader(models[name], text[: n - count]) for name in models for n in lengths[name]}
+    now: Any = time.process_time if arguments.cpu_time else lambda: clock(arguments.device)
+    times = defaultdict(list)
+    for done in range(0, count, _TURN):
+        for (name, n), reader in readers.items():
+            for token in text[n - count : n][done : done + _TURN]:
+                start = now()
+                reader.feed([token], 1)
+                times[name, n].append(now() - start)
+    columns = ["model", "context", "ms a token", *(f"over stock at {n:,}" for n in arguments.stock), "cache MB"]
     heading(f"{arguments.model}, {arguments.dtype}", arguments.device, columns)
-    for length in dict.fromkeys(length for _, length in runners):
-        ours, stock = seconds["kattn", length], seconds.get(("stock", length))
-        sized = [f"{sizes[key] / 1e6:.1f}" if key in sizes else "" for key in (("kattn", length), ("stock", length))]
-        row([f"{length:,}", f"{ours / _TOKENS * 1e3:.1f}", f"{stock / ours:.2f}×" if stock else "", *sized])
+    for (name, n), reader in readers.items():
+        ratios = [f"{median(times[name, n]) / median(times['stock', short]):.2f}" for short in arguments.stock]
+        row([name, f"{n:,}", f"{1e3 * median(times[name, n]):.1f}", *ratios, f"{cache_bytes(reader.cache) / 1e6:.1f}"])

@@ -7,13 +7,95 @@ import torch
 import kattn
 from kattn.cli import main
 from kattn.data.windows import token_rows
-from kattn.train import loop, stages
+from kattn.train import heads, loop, stages
 from tests.hf.models import build, tokenizer
 from tests.support import assert_near, error
 
 IDS = torch.randint(3, 100, (12, 60), generator=torch.Generator().manual_seed(0))
 WINDOWED = kattn.Performer(features=16, window=8)
 QUIET = {"say": lambda _: None}
+LONG = torch.randint(3, 100, (4, 260), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def few_probes(monkeypatch):
+    monkeypatch.setattr(heads, "_ROWS", 2)
+    monkeypatch.setattr(heads, "_STEPS", 8)
+
+
+def with_two_heads():
+    """A decoder in which only the last key head of layer 0 and the first of layer 1 reach the output."""
+    model = build("llama")
+    with torch.no_grad():
+        model.model.layers[0].self_attn.o_proj.weight[:, :16] = 0
+        model.model.layers[1].self_attn.o_proj.weight[:, 16:] = 0
+    return model
+
+
+def methods(model):
+    return [status.method for status in kattn.layer_status(model)]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_heads_that_matter_stay_whole(precision, tmp_path, monkeypatch):
+    model, window = with_two_heads(), kattn.Window(16)
+    options = {"keep": 0.5, "precision": precision, "output": tmp_path, "resume": True, **QUIET}
+    exact, report = model(LONG).logits, kattn.distill(model, LONG, window, **options)
+    assert methods(model) == [kattn.Hybrid((head,), kattn.Refined(), window) for head in (1, 0)]
+    assert all(x.requires_grad for x in model.parameters())
+    assert_near(kattn.from_pretrained(tmp_path / "model")(LONG).logits, exact)
+    assert report["before"]["top1_agreement"] < 0.9 < report["after"]["top1_agreement"]
+    assert report["before"]["cache_mb"] < report["after"]["cache_mb"] < report["exact"]["cache_mb"]
+    assert report["after"]["planted"] == 20
+    monkeypatch.setattr("kattn.train.distillation.rank_heads", None)  # a resumed run reads its ranking
+    assert kattn.distill(with_two_heads(), LONG, window, **options) == report
+    with pytest.raises(ValueError, match=r"keep was 0\.5"):
+        kattn.distill(with_two_heads(), LONG, window, **options | {"keep": 0.25})
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3", "bare"])
+def test_a_decoder_keeps_some_heads_by_default(family):
+    model = build("llama").model if family == "bare" else build(family)
+    kattn.distill(model, IDS.view(6, -1), length=120, **QUIET)
+    whole = [head for x in methods(model) if isinstance(x, kattn.Hybrid) for head in x.heads]
+    assert len(whole) == (2 if family == "gpt2" else 1)
+    assert {getattr(x, "rest", x) for x in methods(model)} - {kattn.Exact()} == {kattn.Window(60)}
+
+
+def test_with_no_head_kept_the_state_has_a_fixed_size():
+    model = build("llama")
+    kattn.distill(model, IDS, keep=0, length=60, **QUIET)
+    assert methods(model) == [kattn.Window(30)] * 2
+
+
+def test_heads_can_be_made_whole_beside_learned_features(tmp_path):
+    model = build("llama")
+    kattn.distill(model, IDS, WINDOWED, steps=3, **QUIET)
+    table, learned = model.model.layers[0].self_attn.kattn.projections_0.clone(), WINDOWED.learning()
+    with torch.no_grad():
+        model.model.layers[0].self_attn.o_proj.weight[:, :16] = model.model.layers[1].self_attn.o_proj.weight[:] = 0
+    kattn.distill(model, IDS, keep=0.25, steps=0, **QUIET)
+    assert methods(model) == [kattn.Hybrid((1,), kattn.Refined(), learned), learned]
+    assert model.model.layers[0].self_attn.kattn.projections_0.equal(table[[0, 1, 4]])
+    kattn.distill(model, IDS, steps=2, output=tmp_path, **QUIET)
+    assert not model.model.layers[0].self_attn.kattn.projections_0.equal(table[[0, 1, 4]])
+    assert kattn.from_pretrained(tmp_path / "model")(IDS).logits.equal(model(IDS).logits)
+    with pytest.raises(ValueError, match="whole already"):
+        kattn.distill(model, IDS, keep=0.5)
+
+
+@pytest.mark.parametrize(
+    ("family", "keep", "message"),
+    [
+        ("llama", 1, "less than 1"),
+        ("llama", torch.nan, "share"),
+        ("bert", 0.2, "none to"),
+        ("llama", None, "too short"),
+    ],
+)
+def test_a_share_that_cannot_be_kept_is_named(family, keep, message):
+    with pytest.raises(ValueError, match=message):
+        kattn.distill(build(family), IDS, keep=keep)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +214,7 @@ def test_the_command(tmp_path, capsys):
     (tmp_path / "stock" / "modules.json").write_text("[]")
     options = ["--method", str(WINDOWED), "--steps", "2", "--length", "50", "--output", str(tmp_path / "out")]
     assert main(["distill", str(tmp_path / "stock"), "--data", str(tmp_path / "*.txt"), *options]) == 0
-    assert "after: top1_agreement" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "after: top1_agreement" in printed and "cache_mb" in printed and "Recall was not measured" in printed
     assert (tmp_path / "out" / "model" / "modules.json").read_text() == "[]"
     assert kattn.layer_status(kattn.from_pretrained(tmp_path / "out" / "model"))[0].method.learns

@@ -1,0 +1,137 @@
+"""Which key heads need their distant keys: Xiao et al. 2024, "DuoAttention".
+
+A gate on each head mixes its exact output with a window's. The gates are fitted to the exact model's predictions while
+their sum is squeezed, and the longer a gate stays open, the more its head matters. Only the end of a row is gated,
+after an exact cache of the rest, so a step costs a few hundred tokens.
+"""
+
+import copy
+import functools
+import random
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kattn.conversion.layers import Layer, LayerStatus
+from kattn.conversion.plan import find_layers
+from kattn.data.examples import IGNORED
+from kattn.data.windows import spread
+from kattn.measuring.copies import exact_twin, observed_twin
+from kattn.measuring.reading import Reader, cache_argument
+from kattn.measuring.recall import made_up_facts, plant
+from kattn.methods.functional import attention
+from kattn.methods.hybrid import Hybrid
+from kattn.methods.refined import Refined
+from kattn.methods.window import Window
+from kattn.runtime import widen
+
+Head = tuple[int, int]
+"""The number of a layer among the model's, and of a key head in it."""
+
+# Tuned on SmolLM2-135M: heads from WikiText-2, judged on Frankenstein.
+_ROWS, _STEPS, _RATE, _MEMORY = 8, 48, 0.15, 0.8
+_FIRST_SHARE, _LAST_SHARE = 0.6, 0.1  # the mean gate
+_LENGTH = 2048  # of a probe, unless the window needs more
+_FACTS, _TEXT = 13, 128  # that are asked for, and tokens of plain text before them that are predicted
+_ANSWER_WEIGHT = 0.15  # beside plain text's divergence, which is several times smaller
+_TOKENS_PER_FACT = 64
+
+
+class _Probe(NamedTuple):
+    cache: Any  # of the row's start
+    ids: Tensor  # [1, L]: its end
+    weights: Tensor  # [L]: of each position in the loss
+    exact: Tensor  # what the exact model gives at those that have any
+
+
+def splittable(layers: list[Layer], plan: list[LayerStatus]) -> dict[int, int]:
+    """By number, how many key heads each layer has that would drop keys from its cache."""
+    pairs = enumerate(zip(layers, plan))
+    return {n: layer.heads[1] for n, (layer, status) in pairs if layer.is_causal and status.method.keeps_state}
+
+
+def with_whole_heads(layers: list[Layer], plan: list[LayerStatus], heads: list[Head]) -> list[LayerStatus]:
+    """The plan with these heads on `Refined`."""
+    changed = list(plan)
+    for n in {n for n, _ in heads}:
+        own = tuple(head for layer, head in heads if layer == n)
+        method = Refined() if len(own) == layers[n].heads[1] else Hybrid(own, Refined(), plan[n].method)
+        changed[n] = plan[n]._replace(method=method)
+    return changed
+
+
+def fits(length: int, reach: int) -> bool:
+    """Whether rows of this length have room for facts beyond a window."""
+    return length >= max(reach + reach // 2, reach + _TOKENS_PER_FACT // 2)
+
+
+def rank_heads(model: Any, plan: list[LayerStatus], rows: list[Any], seed: int) -> list[Head]:
+    """The heads of the `splittable` layers, those that the plan's windows would harm most first."""
+    layers = find_layers(model)
+    counts, numbers = splittable(layers, plan), {layer.path: n for n, layer in enumerate(layers)}
+    heads = [(n, head) for n, count in counts.items() for head in range(count)]
+    gates = torch.full((len(heads),), _FIRST_SHARE, device=model.device, requires_grad=True)
+
+    def gated(layer: Layer, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], exact: Any) -> Tensor:
+        if (n := numbers[layer.path]) not in counts:
+            return exact()
+        first, run = heads.index((n, 0)), functools.partial(attention, widen(query), widen(key), widen(value))
+        with torch.autocast(query.device.type, enabled=False):
+            near, whole = run(Window(plan[n].method.reach or 1), **options), run("exact", **options)
+        own = gates[first : first + counts[n]].repeat_interleave(query.shape[1] // key.shape[1])
+        return torch.lerp(near, whole, own[:, None, None].to(near)).to(value.dtype)
+
+    reach, rng, stock = max(plan[n].method.reach for n in counts), random.Random(seed), exact_twin(model)
+    usable = [row[: max(_LENGTH, 2 * reach)].tolist() for row in rows if fits(len(row), reach)]
+    chosen = spread(usable, _ROWS)
+    probes = [_probe(stock, chosen[n % len(chosen)], reach, rng) for n in range(_ROWS)]
+    student, squares, score = observed_twin(model, gated), torch.zeros_like(gates), torch.zeros_like(gates)
+    for step in range(1, _STEPS + 1):
+        (grad,) = torch.autograd.grad(_mismatch(student, probes[step % _ROWS]), gates)
+        if not grad.isfinite().all():
+            raise ValueError("the model's gradients are not finite, so its heads cannot be ranked; load it in float32")
+        with torch.no_grad():
+            squares.lerp_(grad.square(), 1 - _MEMORY)
+            size = (squares / (1 - _MEMORY**step)).sqrt()
+            share = _FIRST_SHARE * (_LAST_SHARE / _FIRST_SHARE) ** (step / _STEPS)
+            gates.copy_(_squeezed(gates - _RATE * grad / (size + size.mean() + 1e-30), share))
+            score += gates
+    return [heads[n] for n in score.argsort(descending=True, stable=True).tolist()]
+
+
+@torch.no_grad()
+def _probe(stock: Any, text: list[int], reach: int, rng: random.Random) -> _Probe:
+    facts = made_up_facts(text, max(min(_FACTS, (len(text) - reach) // _TOKENS_PER_FACT), 1), rng)
+    plain = min(_TEXT, len(text) // 8)
+    tokens, targets, _ = plant(text, facts, max(reach, plain), rng)
+    start = len(tokens) - sum(len(fact.tokens) for fact in facts) - plain
+    is_answer = torch.tensor(targets[start:], device=stock.device) != IGNORED
+    weights = is_answer * _ANSWER_WEIGHT / is_answer.sum()
+    weights[:plain] = 1 / plain
+    cache, ids = Reader(stock, tokens[:start]).cache, torch.tensor([tokens[start:]], device=stock.device)
+    return _Probe(cache, ids, weights, _output(stock, cache, ids, weights))
+
+
+def _output(model: Any, cache: Any, ids: Tensor, weights: Tensor) -> Tensor:
+    """Logits, or a bare decoder's hidden states."""
+    return model(input_ids=ids, use_cache=True, **{cache_argument(model): copy.deepcopy(cache)})[0][0, weights > 0]
+
+
+def _mismatch(student: Any, probe: _Probe) -> Tensor:
+    found, exact = _output(student, *probe[:3]).float(), probe.exact.float()
+    if student.get_output_embeddings() is None:
+        each = (found - exact).square().sum(1) / exact.square().sum(1).mean()
+    else:
+        each = F.kl_div(found.log_softmax(1), exact.softmax(1), reduction="none").sum(1)
+    return (each * probe.weights[probe.weights > 0]).sum()
+
+
+def _squeezed(gates: Tensor, mean: float) -> Tensor:
+    """The nearest gates from 0 to 1 with this mean."""
+    low, high = float(gates.min()) - 1, float(gates.max())
+    for _ in range(30):
+        shift = (low + high) / 2
+        low, high = (shift, high) if (gates - shift).clamp(0, 1).mean() > mean else (low, shift)
+    return (gates - low).clamp(0, 1)
