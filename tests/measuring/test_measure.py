@@ -225,6 +225,8 @@ def test_the_recall_probe_needs_distant_context():
     far, near = probe.run(Looker(2000)), probe.run(Looker(900))
     assert probe.score(far, far) == {"planted": 15, "recalled": 15, "recall_kept": 1}
     assert 0 < probe.score(near, far)["recall_kept"] < 0.7
+    beyond = RecallProbe(torch.randint(40, 90, (2000,)), words, 15, 900)
+    assert beyond.run(Looker(2000)).all() and not beyond.run(Looker(900)).any()
 
 
 @pytest.mark.parametrize(
