@@ -37,9 +37,8 @@ class Segments:
 
     def means(self, x: Tensor) -> Tensor:
         if can_branch(x):
-            labels = (
-                self.labels if self.labels is not None else torch.arange(x.shape[2])[None] // (x.shape[2] // self.count)
-            )
+            run = x.shape[2] // self.count
+            labels = torch.arange(x.shape[2], device=x.device)[None] // run if self.labels is None else self.labels
             means, own = head_means(x, labels, self.count)
             return means if self.group is None else means * own / self.sizes.clamp(min=1)
         if self.labels is None:

@@ -90,7 +90,9 @@ def with_subexpressions(batch: Examples) -> Examples:
     symbols, edges = np.concatenate(batch.rows).astype(np.int64) - 1, np.cumsum([0, *map(len, batch.rows)])
     closes = symbols == SYMBOLS.index("]")
     opens = (symbols >= 10) & ~closes
-    around = np.cumsum(opens) - np.cumsum(closes) - opens  # how many expressions enclose a digit or a bracket's own
+    around = (
+        np.cumsum(opens) - np.cumsum(closes) - opens
+    )  # the expressions around each digit, and around each bracket's own
     values, partners = symbols.copy(), np.zeros_like(symbols)
     for depth in range(around.max() - 1, -1, -1):
         firsts, inner = np.flatnonzero(opens & (around == depth)), np.flatnonzero(~closes & (around == depth + 1))

@@ -1,4 +1,7 @@
-"""Rows laid end to end in a memory-mapped file, so that a corpus may be larger than memory."""
+"""Rows laid end to end in a memory-mapped file, so that a corpus may be larger than memory.
+
+It is not a table of `datasets`, because files must train without that package, and its tables stay in its cache.
+"""
 
 import array
 import dataclasses

@@ -9,7 +9,7 @@ SHORT = 1024  # up to this many tokens, exact attention stays on torch, so that 
 _FEWEST_ROWS = 48  # queries to a key head that repay packing its keys
 _SHORTEST = 256  # tokens, unless the rows are many
 _LARGE_PRODUCT = 2**24  # multiply-adds
-_MANY_NUMBERS = 2**16
+_MANY_NUMBERS, _LARGE_INVERSE = 2**16, 2**13  # in a tensor
 _WIDEST = 256
 _MOST_ITERATIONS = 32  # of an inverse, whose backward pass holds them all
 
@@ -35,13 +35,8 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, *, asked
     if max(key.shape[-1], value.shape[-1]) > _WIDEST:
         return False
     if primitive == "inverse":
-        is_square, is_large = query.shape[1] == query.shape[2], query.numel() >= _MANY_NUMBERS // 8
-        return (
-            query.dtype == torch.float32
-            and is_square
-            and facts["iterations"] <= _MOST_ITERATIONS
-            and (asked or is_large)
-        )
+        is_plain = query.dtype == torch.float32 and query.shape[1] == query.shape[2]
+        return is_plain and facts["iterations"] <= _MOST_ITERATIONS and (asked or query.numel() >= _LARGE_INVERSE)
     if primitive == "scan" and facts["learns_projections"]:
         return False
     if asked or primitive in ("clusters", "training"):

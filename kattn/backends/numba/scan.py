@@ -226,9 +226,7 @@ def _sweep(
                     row_of(lses, head, start + j)[0] = -math.inf
             else:
                 _logs(read, readers, head, start, count, state, tokens, across)
-                if (
-                    mode == _OUTPUT
-                ):  # otherwise the log-sum-exp is in one side's bias, and the weights come out normalised
+                if mode == _OUTPUT:  # otherwise one side's bias holds the log-sum-exp, which normalises the weights
                     shift = full(2 * sweeps.FLOOR)
                     for f in range(features):
                         shift = maximum(load(read + f * WIDTH) + levels[f], shift)
@@ -268,9 +266,8 @@ def _sweep(
                         x = (extra * totals[f] + load(grad_logs + f * WIDTH)) * load(read + f * WIDTH)
                         store(grad_logs + f * WIDTH, x)
                         weight += x
-                    store(
-                        own, weight * (-scale if mode == _KEY_GRADIENTS else 0.0)
-                    )  # a key's bias holds -|k|² scale / 2
+                    # A key's bias holds -|k|² scale / 2.
+                    store(own, weight * (-scale if mode == _KEY_GRADIENTS else 0.0))
                     if state.projections:
                         multiply_transposed(found, grad_logs, floats(state.projections), features, dim, False)
                     else:

@@ -13,13 +13,13 @@ def means(x: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
     places = labels[:, None] + torch.arange(0, batch * heads * slots, slots, device=x.device).view(batch, heads, 1)
     if x.stride(1) < x.stride(2):  # tokens before heads, as projections leave them: flatten without a copy
         x, places = x.transpose(1, 2), places.transpose(1, 2)
-    sums, sizes = (
-        add_rows(x.new_zeros(batch * heads * slots, *rows.shape[1:]), places.flatten(), rows).view(
-            batch, heads, slots, -1
-        )[:, :, :count]
-        for rows in (x.reshape(-1, dim), x.new_ones(places.numel()))
-    )
-    return sums / sizes.clamp(min=1), sizes
+
+    def summed(rows: Tensor) -> Tensor:
+        sums = add_rows(x.new_zeros(batch * heads * slots, *rows.shape[1:]), places.flatten(), rows)
+        return sums.view(batch, heads, slots, -1)[:, :, :count]
+
+    sizes = summed(x.new_ones(places.numel()))
+    return summed(x.reshape(-1, dim)) / sizes.clamp(min=1), sizes
 
 
 def extremes(x: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:

@@ -42,7 +42,7 @@ def _around(call: Call, features: FeatureMap | None, window: int) -> Tensor:
     query, count = call.query, true_mask(call.padding.keys, call.key).sum(1, keepdim=True)
     key, value, start, stop = band = band_of(call, window)
     if (projections := _aligned_projections(call, features, window)) is not None:
-        slots, behind, ahead = torch.arange(key.shape[2]), window // 2 + 1, window - window // 2
+        slots, behind, ahead = torch.arange(key.shape[2], device=key.device), window // 2 + 1, window - window // 2
         sweeps = [
             Sweep(slice(behind, None), slice(-behind), slots < count - window, False),
             Sweep(slice(-ahead), slice(ahead, None), (slots >= window) & (slots < count), True),
@@ -122,9 +122,8 @@ def _behind(call: Call, features: FeatureMap | None, window: int, summary: Parti
     query, band = call.query, band_of(call, window)
     key, value, start, stop = band
     if summary is None and (projections := _aligned_projections(call, features, window + SINKS)) is not None:
-        sweep = Sweep(
-            slice(window + SINKS, None), slice(SINKS, -window), torch.arange(key.shape[2]) < start[:, -1:], False
-        )
+        is_far = torch.arange(key.shape[2], device=key.device) < start[:, -1:]
+        sweep = Sweep(slice(window + SINKS, None), slice(SINKS, -window), is_far, False)
         return band_and_beyond(query, key, value, projections, (start, stop, window, SINKS), [sweep], scale=call.scale)
     near = attend_band(call, band, window)
     if features is None:
