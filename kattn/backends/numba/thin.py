@@ -35,7 +35,7 @@ _QUERIES, _KEYS = 4 * WIDTH, 2 * WIDTH  # to a task, and to a step of it
 class _Work(NamedTuple):
     heads: int  # of queries
     group: int
-    count: int  # queries to a head
+    tokens: int  # queries to a head
     length: int  # keys
     limits: int  # an address, or 0
     first: int
@@ -121,7 +121,7 @@ def _attend(
     out: Rows,
     lse: Rows,
 ) -> None:
-    dim, width, parts = padded(key.width), padded(value.width), (work.count + _QUERIES - 1) // _QUERIES
+    dim, width, parts = padded(key.width), padded(value.width), (work.tokens + _QUERIES - 1) // _QUERIES
     keys = floats(scratch)
     values = keys + _KEYS * dim
     logits = values + _KEYS * width
@@ -133,9 +133,9 @@ def _attend(
         if task >= work.heads * parts:
             return
         own, begin = task // parts, task % parts * _QUERIES
-        head, mine = own // work.group, min(work.count - begin, _QUERIES)
-        starts = ints(work.limits) + (2 * head * work.count + begin)
-        stops = starts + work.count
+        head, mine = own // work.group, min(work.tokens - begin, _QUERIES)
+        starts = ints(work.limits) + (2 * head * work.tokens + begin)
+        stops = starts + work.tokens
         clear(states, padded(mine) * (width + 2))
         for i in range(0, mine, WIDTH):
             stage(keys, query, own, begin + i, mine - i)
