@@ -154,6 +154,11 @@ def group_rows(table: Tensor, labels: Tensor) -> Tensor:
     return table.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, labels.shape)
 
 
+def inverse(order: Tensor) -> Tensor:
+    """The permutations [N, L] that undo `order`."""
+    return order.scatter(1, order, torch.arange(order.shape[1], device=order.device).expand_as(order))
+
+
 def fresh(*shape: int) -> Tensor:
     """An empty fp32 tensor on the CPU. NumPy asks for huge pages, which fault in several times as fast."""
     count = math.prod(shape)

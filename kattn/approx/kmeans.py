@@ -21,6 +21,13 @@ def _places(length: int, count: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
 
 
+def spread(lengths: Tensor, count: int) -> Tensor:
+    """`sample` for `lengths` [N, 1] that stay on their device. Where they are under `count`, positions repeat."""
+    steps = torch.arange(count, device=lengths.device)
+    jitter = (steps * steps * 40503 + steps * 25033) % 2**16  # a fraction of a step, with no short period
+    return (steps * 2**16 + jitter) * lengths // (count * 2**16)
+
+
 def metric_root(others: Tensor) -> Tensor:
     """[..., D, D]: distances between points times this tell how their products with `others` [..., L, D] differ.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from kattn.backends.numba import SHORT
 from kattn.runtime import is_surely
 
-NAMES = ("auto", "torch", "numba", "triton")
+NAMES = ("auto", "torch", "numba", "triton", "flex")
 _AUTOMATIC = ("numba",)  # a backend belongs here once it has passed the contract and won on real hardware
 
 

@@ -30,10 +30,13 @@ class Usage:
     visible_keys: int = 0  # what exact attention would have attended to
 
     def add_exact(self, queries: int, keys: int) -> None:
+        self.add_counts(queries, queries, keys, keys)
+
+    def add_counts(self, queries: int, exact_queries: int, keys: int, visible_keys: int) -> None:
         self.queries += queries
-        self.exact_queries += queries
+        self.exact_queries += exact_queries
         self.keys += keys
-        self.visible_keys += keys
+        self.visible_keys += visible_keys
 
     def add(self, counts: Tensor, near_keys: int, far: Index | None) -> None:
         """For queries that saw `near_keys` in all, and each its count of the clusters of `far`."""
@@ -189,7 +192,7 @@ class Method(ABC):
         return False
 
     def plain_length(self, query: Tensor) -> int:
-        """Up to how many positions a causal call is plain exact attention, which an ordinary cache serves as well."""
+        """Up to how many positions an ordinary cache serves a causal call as well, and decoding is plain attention."""
         return 0
 
     def approximating(self, device: torch.device) -> "Method":

@@ -36,7 +36,8 @@ class Remembering(Method):
         state.note(new.key, new.padding.keys)
         if not state.rows and state.length <= self.plain_length(call.query):
             state.keys, state.values = (x if before else x.clone() for x in (call.key, call.value))
-            return Exact().compute(call.with_extras(state=None))
+            runs = Exact() if self.runs_exact(call.query, call.key, is_causal=True) else self
+            return runs.compute(call.with_extras(state=None))
         state.keys = state.values = None
         return by_causal_row(call, state.rows, self.new_row)
 

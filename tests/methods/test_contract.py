@@ -68,7 +68,7 @@ def fewest_heads(method):
 def backends(method):
     """Short inputs reach Numba only under Refined, unless it is asked for."""
     if isinstance(method, kattn.Refined):
-        return ["numba", "torch"]
+        return ["numba", "torch", *["flex"] * (method.budget is None)]
     return [
         "auto",
         *["numba"] * (method in WITH_FORMULA[:5] or method in WITH_FORMULA[-1:]),

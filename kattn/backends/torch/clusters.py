@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kattn.backends import index
-from kattn.backends.index import CLUSTER, SCOUTED, TREE_SAMPLE, TREE_STEPS, UNLIMITED, Index, Metric, Routing, Summary
+from kattn.backends.index import CLUSTER, SCOUTED, UNLIMITED, Index, Metric, Routing, Summary
+from kattn.backends.torch.tree import tree_order
 from kattn.runtime import add_rows, group_rows, recomputed, spans, tile_elements, widen
 
 _HEIGHT = 16  # queries that meet a cluster in one tile
@@ -57,60 +58,38 @@ def _blocks(x: Tensor, fill: float = 0.0) -> Tensor:
     return (F.pad(x, (0, 0, 0, spare), value=fill) if spare else x).unflatten(1, (-1, CLUSTER))
 
 
-def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary]:
+def cluster(
+    key: Tensor, value: Tensor, metric: Metric, counts: Tensor | None = None, unit: int = CLUSTER
+) -> tuple[Tensor, Summary]:
     with torch.no_grad():
-        order = _tree_order(torch.cat([widen(key) @ metric.root, widen(value) * metric.value_weight[:, None, None]], 2))
-    return order, summarise(key, value, metric, order)
+        points = torch.cat([widen(key) @ metric.root, widen(value) * metric.value_weight[:, None, None]], 2)
+        order = tree_order(points, counts, CLUSTER, unit)
+    return order, summarise(key, value, metric, order, counts)
 
 
-def summarise(key: Tensor, value: Tensor, metric: Metric, order: Tensor) -> Summary:
-    key, value = widen(key), widen(value)
-    real = _blocks(torch.ones_like(key[:1, :, :1]))[..., 0]
-    key, value = (_blocks(group_rows(x, order)) for x in (key, value))
-    logits = (key.flatten(1, 2) @ metric.mean[..., None]).view(key.shape[:3]) + real.log()
+def summarise(key: Tensor, value: Tensor, metric: Metric, order: Tensor, counts: Tensor | None = None) -> Summary:
+    """Of the first `counts` [N, 1] tokens in `order`. A cluster with none of them has a bias of minus infinity."""
+    length = key.shape[1]
+    key, value = (_blocks(widen(group_rows(x, order))) for x in (key, value))
+    slots = torch.arange(key.shape[1] * CLUSTER, device=key.device).view(1, -1, CLUSTER)
+    real = slots < (length if counts is None else counts[..., None])
+    sizes = real.sum(2).clamp(min=1)
+    logits = (key.flatten(1, 2) @ metric.mean[..., None]).view(key.shape[:3])
+    logits = logits.masked_fill(~real & real[..., :1], -math.inf)
     weights = logits.softmax(2)
-    keys, values = ((weights[..., None] * x).sum(2) for x in (key, value))
+    keys, values = ((weights[:, :, None] @ x)[:, :, 0] for x in (key, value))
     offsets = (key - keys[:, :, None]).flatten(1, 2) @ metric.root
     variances = torch.linalg.vecdot(offsets, offsets).view_as(logits) * real
-    bias = logits.logsumexp(2) - (keys @ metric.mean[..., None])[..., 0]
+    bias = (logits.logsumexp(2) - (keys @ metric.mean[..., None])[..., 0]).masked_fill(~real[..., 0], -math.inf)
     with torch.no_grad():
         distances = (value - metric.value_mean[:, None, None]).norm(dim=3).square() * real
-        figures = variances.sum(2) / real.sum(2), variances.amax(2), distances.sum(2) / real.sum(2)
+        figures = variances.sum(2) / sizes, variances.amax(2), distances.sum(2) / sizes
     return Summary(keys, values, bias, (variances * weights).sum(2), *figures)
 
 
-def _tree_order(points: Tensor) -> Tensor:
-    """A level at a time. Nodes of one size go together, and a level has at most three sizes."""
-    heads, length, _ = points.shape
-    order, nodes = torch.arange(length, device=points.device).repeat(heads, 1), {length: [0]}
-    while nodes := {size: starts for size, starts in nodes.items() if size > CLUSTER}:
-        children: dict[int, list[int]] = {}
-        for size, starts in nodes.items():
-            left = (size + CLUSTER - 1) // (2 * CLUSTER) * CLUSTER
-            slots = (torch.tensor(starts)[:, None] + torch.arange(size)).flatten().to(points.device)
-            members = order[:, slots]
-            moves = _halved(group_rows(points, members).unflatten(1, (-1, size)), left)
-            order[:, slots] = members.view_as(moves).gather(2, moves).flatten(1)
-            children.setdefault(left, []).extend(starts)
-            children.setdefault(size - left, []).extend(start + left for start in starts)
-        nodes = children
-    return order
-
-
-def _halved(points: Tensor, left: int) -> Tensor:
-    """For nodes [N, n, size, W], the order that puts the `left` lowest points of each first."""
-
-    def is_upper(x: Tensor, direction: Tensor, lower: int) -> Tensor:
-        heights = (x @ direction.mT)[..., 0]
-        return torch.ones_like(heights).scatter_(2, heights.argsort(dim=2, stable=True)[..., :lower], 0)
-
-    count = min(points.shape[2], TREE_SAMPLE)
-    some = points[:, :, torch.arange(count, device=points.device) * points.shape[2] // count]
-    some = some - some.mean(2, keepdim=True)
-    direction = torch.take_along_dim(some, some.norm(dim=3).argmax(2)[..., None, None], 2)
-    for _ in range(TREE_STEPS):
-        direction = is_upper(some, direction, count - count // 2)[:, :, None] @ some
-    return is_upper(points, direction, left).argsort(dim=2, stable=True)
+def scored(logits: Tensor, unusual: Tensor, risk: Tensor) -> Tensor:
+    """The landmarks' logits [N, Lq, C] with their risk, for queries as unusual as [N, Lq, 1]."""
+    return logits + unusual ** torch.arange(3, device=logits.device) @ risk
 
 
 def attend_far(query: Tensor, near_lse: Tensor, far: Index, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,7 +110,7 @@ def attend_far(query: Tensor, near_lse: Tensor, far: Index, routing: Routing) ->
         logits = query @ keys.mT + bias.mT
         with torch.no_grad():
             unusual = (query @ directions.mT + offsets.mT).norm(dim=2, keepdim=True)
-            scores = logits + unusual ** torch.arange(3, device=query.device) @ risk[heads]
+            scores = scored(logits, unusual, risk[heads])
             seen, found = _scouted(query, scouts[heads], homes[0])
             scores.scatter_reduce_(2, labels[heads, None, seen].expand_as(found), found + sizes[heads, seen].mT, "amax")
             scores -= torch.logaddexp(near_lse, logits.logsumexp(2)).maximum(found.amax(2))[..., None]

@@ -15,6 +15,7 @@ from kattn.backends.triton.common import (
     on_device,
     padded,
     part_length,
+    product,
     store_normalised,
     store_rows,
     strided,
@@ -25,7 +26,7 @@ _SIZES = ["heads", "group", "queries", "keys", "part"]
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return tl.dot(a.to(DTYPE), b.to(DTYPE), acc, input_precision="tf32x3")
+    return product(a.to(DTYPE), b.to(DTYPE), acc)
 
 
 @triton.jit

@@ -15,6 +15,10 @@ LOG2E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-1e30)  # a level below every real one, whose differences are still finite
 PROGRAMS = 528  # enough to fill a large card four times over
 
+# ROCm has no tf32x3, and most of its cards have no tf32.
+_PRECISE = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
+ROUGH = tl.constexpr("ieee" if torch.version.hip else "tf32")
+
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -49,6 +53,12 @@ def before_hopper() -> bool:
 def on_device(x: Tensor) -> Any:
     elsewhere = x.is_cuda and x.device.index != torch.cuda.current_device()
     return torch.cuda.device(x.device) if elsewhere else contextlib.nullcontext()
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """To fp32's precision, if that is what the operands have."""
+    return tl.dot(a, b, acc, input_precision=_PRECISE)
 
 
 @triton.jit

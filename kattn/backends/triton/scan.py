@@ -18,6 +18,7 @@ from kattn.backends.triton.common import (
     DTYPES,
     FLOOR,
     LOG2E,
+    ROUGH,
     before_hopper,
     ceil_div,
     load_flat,
@@ -26,6 +27,7 @@ from kattn.backends.triton.common import (
     on_device,
     padded,
     part_length,
+    product,
     store_normalised,
     store_rows,
     strided,
@@ -47,9 +49,9 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr) -> tl.
     if DTYPE == tl.bfloat16:  # noqa: SIM300
         return tl.dot(a.to(DTYPE), b.to(DTYPE), acc)
     elif DTYPE == tl.float16:  # noqa: SIM300
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="tf32")
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision=ROUGH)
     else:
-        return tl.dot(a, b, acc, input_precision="tf32x3")
+        return product(a, b, acc)
 
 
 @triton.jit
@@ -72,7 +74,7 @@ def _logs(
 ) -> tl.tensor:
     x = load_rows(side[0:4], b, h // side[16], tokens, valid, D, w.shape[1])
     bias = _scalars(side[4:8], b, h // side[16], tokens, valid, -float("inf"))
-    return tl.dot(x, w.T, input_precision="tf32x3") * (root * LOG2E) + bias[:, None] * LOG2E
+    return product(x, w.T, None) * (root * LOG2E) + bias[:, None] * LOG2E
 
 
 @triton.jit
@@ -134,7 +136,7 @@ def _summarise(
         tokens, valid = length - 1 - steps if REVERSE else steps, steps < length
         x = load_rows(writers[0:4], b, h // writers[16], tokens, valid, D, DP)
         bias = _scalars(writers[4:8], b, h // writers[16], tokens, valid, -float("inf"))
-        logs = tl.dot(w, x.T, input_precision="tf32x3") * (root * LOG2E) + bias[None, :] * LOG2E
+        logs = product(w, x.T, None) * (root * LOG2E) + bias[None, :] * LOG2E
         vectors, scalars = _contents(writers, b, h, tokens, valid, V, VP)
         risen = tl.maximum(level, tl.max(logs, 1))
         weights, old = tl.exp2(logs - risen[:, None]), tl.exp2(level - risen)
@@ -226,9 +228,7 @@ def _sweep(
             if GRADIENTS:  # the log-sum-exp is in the bias, so the weights come out normalised
                 read = tl.exp2(wants)
                 own_vectors, own_scalars = _contents(readers, b, h, tokens, valid, V, VP)
-                pairs = (
-                    tl.dot(own_vectors, vectors.T, input_precision="tf32x3") + own_scalars[:, None] * scalars[None, :]
-                )
+                pairs = product(own_vectors, vectors.T, None) + own_scalars[:, None] * scalars[None, :]
                 grad_logs = _dot(own_vectors, sums.T, own_scalars[:, None] * total[None, :], DTYPE)
                 grad_logs = read * _dot(tl.where(visible, pairs, 0.0), written, grad_logs, DTYPE)
                 grad_tokens = _dot(grad_logs, w, None, DTYPE) * root

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kattn import backends
 from kattn.approx.kmeans import sample
 from kattn.backends.index import CLUSTER, UNLIMITED, Routing, Table
 from kattn.backends.numba import SHORT
@@ -18,9 +19,14 @@ from kattn.methods.refined import tuning
 from kattn.methods.refined.causal import Past
 from kattn.methods.refined.indexing import extend, new_table, some_of
 from kattn.methods.refined.probes import Trial, probe
+from kattn.methods.refined.tiles import bidirectional, causal
+from kattn.methods.refined.tiles.attention import attend
 from kattn.methods.rows import by_row
 from kattn.ops.clusters import attend_clusters, table_type
+from kattn.ops.sparse import is_tiled
 from kattn.runtime import eager, new_output
+
+_ENDLESS = 2**62
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,15 @@ class Refined(Remembering):
             come on top. It overrides `tolerance` and turns `fallback` off, so that the cost is predictable.
         fallback: Run exact attention wherever that is expected to be faster.
         chunk: A causal row is clustered this many keys at a time, and a query sees its own chunk exactly.
+        gpu_from: The length from which a GPU routes tiles, as `kattn.calibrate` finds it. Without it, and with
+            `fallback`, a GPU runs exact attention.
     """
 
     tolerance: float = 0.045
     budget: int | None = None
     fallback: bool = True
     chunk: int = 1024
+    gpu_from: int | None = None
 
     name = "refined"
     size = "tolerance"
@@ -49,6 +58,8 @@ class Refined(Remembering):
             self._require(require_integer, "budget", 0)
         self._require(require_choice, "fallback", (True, False))
         self._require(require_integer, "chunk", 16)
+        if self.gpu_from is not None:
+            self._require(require_integer, "gpu_from", 1)
 
     @property
     def _falls_back(self) -> bool:
@@ -63,6 +74,13 @@ class Refined(Remembering):
 
     def runs_exact(self, query: Tensor, key: Tensor, *, is_causal: bool) -> bool:
         queries, keys = query.shape[2], key.shape[2]
+        if self._is_tiled(query):
+            most = self._most_untiled(is_causal)
+            if not is_causal:
+                return min(queries, keys) <= most
+            plan = causal.Schedule.of(self.chunk, max(query.shape[1] // max(key.shape[1], 1), 1))
+            pairs = queries * (2 * keys - queries)  # a prompt's later pieces pay as a first one of as much work does
+            return queries <= plan.first_routed(queries < keys) or pairs <= most**2
         if is_causal:  # without a state, the earlier queries that would shape the clusters are gone
             return queries < keys or keys <= self.plain_length(query)
         return min(queries, keys) <= self._most_exact(query)
@@ -70,10 +88,24 @@ class Refined(Remembering):
     def approximating(self, device: torch.device) -> "Refined":
         return self if device.type == "cpu" or not self._falls_back else dataclasses.replace(self, fallback=False)
 
+    def _is_tiled(self, query: Tensor) -> bool:
+        return self.budget is None and is_tiled(query)  # a budget is for each query
+
+    def _most_untiled(self, is_causal: bool) -> int:
+        if not self.fallback:
+            return 2 * CLUSTER
+        if self.gpu_from is not None:
+            return self.gpu_from - 1
+        if backends.current() == "auto":
+            return _ENDLESS
+        return SHORT if is_causal else tuning.FEWEST - 1
+
     def plain_length(self, query: Tensor) -> int:
+        if self._is_tiled(query):
+            return _ENDLESS
         if not self._falls_back:
             return min(self.chunk, SHORT)
-        return SHORT if query.is_cpu else 2**62  # it is not known to beat a GPU's fused attention
+        return SHORT if query.is_cpu else _ENDLESS  # query by query, it cannot beat a GPU's fused attention
 
     def _most_exact(self, query: Tensor) -> int:
         return self.plain_length(query) if self._falls_back else max(2 * CLUSTER, self.budget or 0)
@@ -87,6 +119,8 @@ class Refined(Remembering):
     def compute(self, call: Call) -> Tensor:
         if call.extras.state is not None:
             return self.continued(call, call.extras.state)
+        if self._is_tiled(call.query):
+            return self._in_tiles(call)
         tensors = (call.query, call.key, call.value)
         is_unpadded = all(mask is None for mask in call.padding)
         if len(call.query) > 1 and is_unpadded and not self._falls_back and not table_type(*tensors).rounds:
@@ -97,6 +131,14 @@ class Refined(Remembering):
         if call.is_causal:
             return by_causal_row(call, [], self.new_row)
         return by_row(self._bidirectional, call, self._most_exact(call.query))
+
+    def _in_tiles(self, call: Call) -> Tensor:
+        most = self._most_untiled(call.is_causal)
+        if call.is_causal:
+            layout = causal.layout(call, self.chunk, SHORT if self.fallback else 0, most)
+        else:
+            layout = bidirectional.layout(call, most)
+        return attend(call, layout, self.tolerance, tuning.TILE_PRICE if self.fallback else 0.0)
 
     def _bidirectional(self, call: Call, shaping: Tensor) -> Tensor:
         out = new_output(call.query, call.value.shape[3])

@@ -40,6 +40,12 @@ class Trial:
         return found.masked_fill((excess[:, -1:] > 0) | (share * price > tuning.WORTHWHILE_COST), -math.inf)
 
 
+def ladder(squares: Tensor, ceiling: float) -> Tensor:
+    """[..., rungs]: the thresholds to try, for outputs whose mean square is [..., 1]."""
+    steps = torch.arange(tuning.RUNGS, device=squares.device) * math.log(tuning.RUNG)
+    return squares.log() / 2 + (math.log(ceiling) - steps)
+
+
 @torch.no_grad()
 def probe(
     query: Tensor,
@@ -59,8 +65,7 @@ def probe(
     squares = exact.square().view(heads, -1, width).sum(2).mean(1, keepdim=True)
     if far is None:
         return Trial(ceiling, squares, squares.new_zeros(heads, rungs), squares.new_zeros(heads, rungs))
-    ladder = math.log(ceiling) - torch.arange(rungs, device=query.device) * math.log(tuning.RUNG)
-    thresholds = (squares.log() / 2 + ladder).repeat(1, query.shape[1])
+    thresholds = ladder(squares, ceiling).repeat(1, query.shape[1])
     routing = Routing(thresholds, places=None if places is None else places.repeat_interleave(rungs))
     query, tried = query.repeat_interleave(rungs, 1), exact.repeat_interleave(rungs, 1)
     stops = None if stops is None else stops.repeat_interleave(rungs)

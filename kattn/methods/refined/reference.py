@@ -15,9 +15,9 @@ def _some(length: int, count: int, seed: int = 0) -> Tensor:
     return sample(length, count, torch.device("cpu"), seed)
 
 
-def _tree(points: Tensor, members: Tensor) -> list[Tensor]:
-    """Halve the members along a direction found by balanced 2-means, until they fit in a cluster."""
-    if len(members) <= CLUSTER:
+def tree(points: Tensor, members: Tensor, unit: int = CLUSTER, leaf: int = CLUSTER) -> list[Tensor]:
+    """Halve the members along a direction found by balanced 2-means, into whole units, until they fit in a leaf."""
+    if len(members) <= leaf:
         return [members]
     count = min(len(members), TREE_SAMPLE)
     some = points[members[torch.arange(count) * len(members) // count]]
@@ -25,58 +25,78 @@ def _tree(points: Tensor, members: Tensor) -> list[Tensor]:
     direction = some[some.norm(dim=1).argmax()]
     for _ in range(TREE_STEPS):
         direction = some[(some @ direction).topk(count // 2).indices].sum(0)
-    ranked, left = members[(points[members] @ direction).argsort()], math.ceil(len(members) / CLUSTER) // 2 * CLUSTER
-    return _tree(points, ranked[:left].sort().values) + _tree(points, ranked[left:].sort().values)
+    step = unit if len(members) > unit else leaf
+    ranked, left = members[(points[members] @ direction).argsort()], math.ceil(len(members) / step) // 2 * step
+    return [node for half in (ranked[:left], ranked[left:]) for node in tree(points, half.sort().values, unit, leaf)]
 
 
-def _clusters(queries: Tensor, key: Tensor, value: Tensor, tokens: Tensor) -> tuple[list[Any], Any]:
+def cluster(
+    queries: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tokens: Tensor,
+    pick: Any = _some,
+    unit: int = CLUSTER,
+    margin: float = 1,
+) -> tuple[list[Any], Any]:
     """For each cluster of `tokens` its members, landmark and doubt; and how unusual a query is beside `queries`."""
-    mean, covariance, some = queries.mean(0), queries.T.cov(correction=0), tokens[_some(len(tokens), t.TOKENS)]
+    mean, covariance, some = queries.mean(0), queries.T.cov(correction=0), tokens[pick(len(tokens), t.TOKENS)]
     sphere = torch.eye(len(mean)).to(key) * (covariance.diagonal() + 1e-4 * mean**2).mean()
     shaped = key @ torch.linalg.cholesky(covariance + t.RIDGE * sphere)
     weight = (t.VALUE_WEIGHT * shaped[some].var(0).sum() / value[some].var(0).sum()).sqrt()
     found = []
-    for members in _tree(torch.cat([shaped, weight * value], 1), tokens):
+    for members in tree(torch.cat([shaped, weight * value], 1), tokens, unit):
         logits = key[members] @ mean
         landmark, its_value, centre = (logits.softmax(0) @ x[members] for x in (key, value, shaped))
         variances = (shaped[members] - centre).square().sum(1)
         bias = logits.logsumexp(0) - landmark @ mean + (t.LIFT * logits.softmax(0) @ variances).clamp(max=t.MOST_LIFT)
         d, m = (variances.mean() ** (1 - t.STRAY) * variances.max() ** t.STRAY).sqrt(), variances.max().sqrt()
         size = (d.clamp(max=t.TIGHT) * (value[members] - value[some].mean(0)).square().sum(1).mean()).log() / 2
-        doubt = torch.stack([size, t.SLOPE * d + t.STEEP * (m - t.KNEE).relu() - t.SLACK, t.BEND * d + t.ALARM])
+        slope = margin * (t.SLOPE * d - t.SLACK) + t.STEEP * (m - t.KNEE).relu()
+        doubt = torch.stack([size, slope, margin * (t.BEND * d + t.ALARM)])
         found.append((members, landmark, its_value, bias, doubt, variances))
-    typical = torch.stack([cluster[5].mean() for cluster in found]).median()
+    typical = torch.stack([x[5].mean() for x in found]).median()
     for *_, doubt, variances in found:
         doubt[1] += t.REACH * (variances.max() - t.OUTLIER * typical).relu().sqrt()
-    order, pairs = torch.cat([cluster[0] for cluster in found]), 2 * _some(len(tokens) // 2, t.TOKENS)
+    order, pairs = torch.cat([x[0] for x in found]), 2 * pick(len(tokens) // 2, t.TOKENS)
     gaps = key[order[pairs]] - key[order[pairs + 1]]
     forms = (gaps.T @ gaps, torch.linalg.inv(covariance + t.RARITY_RIDGE * sphere))
     common, rare = (form / (form * (covariance + 1e-3 * sphere)).sum() for form in forms)
     return found, lambda q: ((q - mean) @ common.lerp(rare, t.RARITY) * (q - mean)).sum(1, keepdim=True).sqrt()
 
 
-def _attend(query: Tensor, rows: Tensor, head: Any, index: Any, threshold: Any, most: int) -> Tensor:
-    """Queries `rows` see the clusters whose scores are above the threshold exactly, and the others' landmarks."""
-    (key, value, is_causal), (clusters, unusual), query = head, index, query[rows]
-    keys, values, bias, doubts = (torch.stack([cluster[n] for cluster in clusters]) for n in range(1, 5))
-    labels = torch.full((len(key),), len(clusters))  # the near keys get a label of their own
-    for n, cluster in enumerate(clusters):
-        labels[cluster[0]] = n
-    logits, coarse = query @ key.T, query @ keys.T + bias
-    logits = logits.masked_fill((torch.arange(len(key)) > rows[:, None]) & is_causal, -math.inf)
-    estimate = torch.cat([coarse, logits[:, labels == len(clusters)]], 1).logsumexp(1, keepdim=True)
-    scores, blocks = coarse + unusual(query) ** torch.arange(3) @ doubts.T, torch.arange(len(key)) // CLUSTER
-    nearby = (blocks == blocks[-1]) | ((blocks - rows[:, None] // CLUSTER).abs() <= SCOUTED)
-    scouted = logits.masked_fill(~((blocks == 0) | (nearby & (not is_causal))), -math.inf)
-    own = labels.clamp(max=len(clusters) - 1)
-    scores = scores.scatter_reduce(1, own.expand_as(logits), scouted + doubts[own, 0] + t.SCOUTING, "amax")
-    scores = scores - estimate.maximum(scouted.amax(1, keepdim=True))
-    chosen = ((scores > threshold) | (unusual(query) > t.STRANGE)) & (
-        scores.argsort(1, descending=True).argsort(1) < most
-    )
-    is_exact = torch.cat([chosen, torch.ones_like(chosen[:, :1])], 1)[:, labels]
-    both = torch.cat([logits.masked_fill(~is_exact, -math.inf), coarse.masked_fill(chosen, -math.inf)], 1)
-    return both.softmax(1) @ torch.cat([value, values])
+class Scored:
+    """What queries `rows` make of each cluster. They look at `scouts` keys at most."""
+
+    def __init__(self, query: Tensor, rows: Tensor, head: Any, index: Any, scouts: int | None = None) -> None:
+        (key, self.value, is_causal), (clusters, unusual), query = head, index, query[rows]
+        keys, self.means, bias, doubts = (torch.stack([x[n] for x in clusters]) for n in range(1, 5))
+        self.labels = labels = torch.full((len(key),), len(clusters))  # the near keys get a label of their own
+        for n, (members, *_) in enumerate(clusters):
+            labels[members] = n
+        is_future, blocks = (torch.arange(len(key)) > rows[:, None]) & is_causal, torch.arange(len(key)) // CLUSTER
+        self.logits, self.coarse = (query @ key.T).masked_fill(is_future, -math.inf), query @ keys.T + bias
+        estimate = torch.cat([self.coarse, self.logits[:, labels == len(clusters)]], 1).logsumexp(1, keepdim=True)
+        scores = self.coarse + unusual(query) ** torch.arange(3) @ doubts.T
+        nearby = (blocks == blocks[-1]) | ((blocks - rows[:, None] // CLUSTER).abs() <= SCOUTED)
+        scouted = self.logits.masked_fill(~((blocks == 0) | (nearby & (not is_causal))), -math.inf)
+        own = labels.clamp(max=len(clusters) - 1)
+        found, which = (scouted + doubts[own, 0] + t.SCOUTING).topk(scouts or len(key))
+        scores = scores.scatter_reduce(1, own[which], found, "amax")
+        self.scores = scores - estimate.maximum(scouted.amax(1, keepdim=True))
+        self.is_strange = unusual(query) > t.STRANGE
+
+    def attend(self, chosen: Tensor) -> Tensor:
+        """The `chosen` clusters exactly, and the others' landmarks."""
+        is_exact = torch.cat([chosen, torch.ones_like(chosen[:, :1])], 1)[:, self.labels]
+        both = torch.cat([self.logits.masked_fill(~is_exact, -math.inf), self.coarse.masked_fill(chosen, -math.inf)], 1)
+        return both.softmax(1) @ torch.cat([self.value, self.means])
+
+
+def _attend(query: Tensor, rows: Tensor, head: Any, index: Any, level: Any, most: int) -> Tensor:
+    """Each query chooses the clusters whose scores are above `level`, up to `most` of them."""
+    x = Scored(query, rows, head, index)
+    return x.attend(((x.scores > level) | x.is_strange) & (x.scores.argsort(1, descending=True).argsort(1) < most))
 
 
 def _trial(query: Tensor, rows: Tensor, head: Any, index: Any, ceiling: float) -> Tensor:
@@ -85,11 +105,11 @@ def _trial(query: Tensor, rows: Tensor, head: Any, index: Any, ceiling: float) -
     future = (torch.arange(len(key)) > rows[:, None]) & is_causal
     exact = (query[rows] @ key.T).masked_fill(future, -math.inf).softmax(1) @ value
     ladder = [(exact.square().sum(1).mean().sqrt() * ceiling / t.RUNG**n).log() for n in range(t.RUNGS)]
-    outs = [_attend(query, rows, head, index, threshold, len(key)) if index else exact for threshold in ladder]
+    outs = [_attend(query, rows, head, index, level, len(key)) if index else exact for level in ladder]
     return torch.stack([exact, *(out - exact for out in outs)]).square().sum(2).mean(1)
 
 
-def _threshold(trial: Tensor, ceiling: float, tolerance: float) -> Any:
+def threshold(trial: Tensor, ceiling: float, tolerance: float) -> Any:
     """Where the error meets the tolerance, between the rungs."""
     trial = trial.detach()
     excess = [float((trial[n:].max() / trial[0] / tolerance**2).clamp(min=1e-6).log()) for n in range(1, len(trial))]
@@ -107,9 +127,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, method: Any, is_causal:
     most = len(key) if method.budget is None else method.budget // CLUSTER
     ceiling = (t.CAUSAL_CEILING if is_causal else t.CEILING) * method.tolerance
     if not is_causal:
-        index = _clusters(query[_some(len(query), t.SHAPERS)], key, value, tokens)
+        index = cluster(query[_some(len(query), t.SHAPERS)], key, value, tokens)
         trial = _trial(query, _some(len(query), t.PROBES, seed=1), head, index, ceiling)
-        return _attend(query, tokens, head, index, _threshold(trial, ceiling, method.tolerance), most)
+        return _attend(query, tokens, head, index, threshold(trial, ceiling, method.tolerance), most)
 
     chunk, earlier, far, index = method.chunk, None, 0, ()
     outs = [(query @ key.T).masked_fill(tokens > tokens[:, None], -math.inf).softmax(1) @ value]
@@ -117,8 +137,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, method: Any, is_causal:
         kept = edge - chunk + _some(chunk, t.CAUSAL_SHAPERS)
         trial = _trial(query, kept[_some(len(kept), t.CAUSAL_PROBES, seed=edge)], head, index, ceiling)
         earlier = trial if earlier is None else trial.lerp(earlier, t.MEMORY)
-        more, unusual = _clusters(query[kept], key, value, tokens[far : edge // chunk * chunk])
+        more, unusual = cluster(query[kept], key, value, tokens[far : edge // chunk * chunk])
         index, far = (index[0] + more if index else more, unusual), edge // chunk * chunk
-        threshold = _threshold(earlier, ceiling, method.tolerance)
-        outs = [torch.cat(outs)[:edge], _attend(query, tokens[edge : edge + chunk], head, index, threshold, most)]
+        level = threshold(earlier, ceiling, method.tolerance)
+        outs = [torch.cat(outs)[:edge], _attend(query, tokens[edge : edge + chunk], head, index, level, most)]
     return torch.cat(outs)

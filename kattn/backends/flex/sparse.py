@@ -1,0 +1,96 @@
+"""`attend_tiles` on compiled FlexAttention. Uncompiled, it would ignore the lists and compute every tile."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from kattn.backends.tiles import TILE, Pattern, listed
+from kattn.runtime import needs_grad
+
+# Sizes are dynamic, so a variant is a mask, a dtype, a head size or a scale. Past the limit, dynamo would raise.
+_DYNAMO = {"recompile_limit": 256, "specialize_float": True}
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, pattern: Pattern, scale: float
+) -> tuple[Tensor, Tensor]:
+    out, lse = run(query, key, value, bias, pattern, scale, with_lse=True)
+    assert lse is not None
+    return out, lse
+
+
+def run(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, pattern: Pattern, scale: float, *, with_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Without the log-sum-exp and gradients, this compiles for a CPU too."""
+    width, trains = value.shape[2], needs_grad(query, key, value, key if bias is None else bias)
+    # Heads go in the batch dimension, as FlexAttention compiles anew for each number of heads.
+    tokens = [(F.pad(x, (0, spare)) if (spare := -x.shape[2] % 16) else x).contiguous() for x in (query, key, value)]
+    lists = _lists(pattern, trains)
+    bias, tables = None if bias is None else bias.contiguous(), [x.contiguous() for x in pattern.tables]
+    for x in (*tokens, *lists.values(), *tables, bias):
+        if x is not None:
+            torch._dynamo.maybe_mark_dynamic(x, list(range(2 if x.is_floating_point() else x.ndim)))
+    options = _options(max(x.shape[2] for x in tokens) * query.element_size())
+    with torch._dynamo.config.patch(_DYNAMO), torch.set_grad_enabled(trains):
+        out, lse = _compiled(trains)(*tokens, bias, lists, pattern.sees, tables, scale, options, with_lse)
+    return out[..., :width], lse
+
+
+def _lists(pattern: Pattern, trains: bool) -> dict[str, Tensor | None]:
+    """A `BlockMask`'s tensors, for one head. A backward pass also needs each tile of keys' list of queries."""
+    found: dict[str, Tensor | None] = {}
+    for kind, tiles in (("", pattern.masked), ("full_", pattern.whole)):
+        for side in ("kv", "q"):
+            names = f"{kind}{side}_num_blocks", f"{kind}{side}_indices"
+            found |= dict.fromkeys(names)
+            if tiles is not None and (side == "kv" or trains):
+                # The kernels read the strides of dimensions of size 1 too, which `contiguous` leaves as they are.
+                lists = listed(tiles if side == "kv" else tiles.mT)
+                found |= {name: x.flatten().view(len(x), 1, *x.shape[1:]) for name, x in zip(names, lists)}
+    return found
+
+
+def _options(row_bytes: int) -> tuple[tuple[str, Any], ...]:
+    """The defaults have blocks larger than a tile. These fit the shared memory of every card from sm_80 on."""
+    held, step = (TILE, TILE) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (16, 16)
+    blocks = {"fwd_BLOCK_M": held, "fwd_BLOCK_N": step}
+    blocks |= {"bwd_BLOCK_N1": held, "bwd_BLOCK_M1": step, "bwd_BLOCK_M2": held, "bwd_BLOCK_N2": step}
+    others = {"num_warps": 4, "num_stages": 3 if row_bytes <= 128 else 2, "IS_DIVISIBLE": True, "BACKEND": "TRITON"}
+    return tuple((blocks | others).items())
+
+
+@functools.cache
+def _compiled(trains: bool) -> Any:
+    # Inductor drops a backward configuration whose blocks exceed a tile before it reads the kernel's options.
+    # On Hopper its only default does, and autotuning brings in others.
+    return torch.compile(_flex, fullgraph=True, mode="max-autotune-no-cudagraphs" if trains else None)
+
+
+def _flex(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Any,
+    lists: dict[str, Any],
+    sees: Callable[..., Tensor],
+    tables: list[Tensor],
+    scale: float,
+    options: Any,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    mask = BlockMask(
+        seq_lengths=(query.shape[1], key.shape[1]),
+        BLOCK_SIZE=(TILE, TILE),
+        mask_mod=lambda n, _, i, j: sees(n, i, j, *tables),
+        **lists,
+    )
+    biased = None if bias is None else lambda logit, n, _, i, j: logit + bias[n, j]
+    arguments: Any = {"scale": scale, "kernel_options": dict(options), "return_aux": AuxRequest(lse=with_lse)}
+    out, extra = flex_attention(query[:, None], key[:, None], value[:, None], biased, mask, **arguments)
+    return out[:, 0], None if extra.lse is None else extra.lse[:, 0]

@@ -1,0 +1,44 @@
+"""Block-sparse attention, and the vote by which tiles of queries choose tiles of keys."""
+
+from torch import Tensor
+
+from kattn import backends
+from kattn.backends import flex
+from kattn.backends.tiles import Pattern, Voters
+from kattn.ops.attend import Partial
+
+
+def is_tiled(query: Tensor) -> bool:
+    """Whether the chosen backend routes whole tiles for such tokens, where it would otherwise route each query."""
+    name = backends.current()
+    return name in ("flex", "triton") or (name == "auto" and flex.supports("sparse", query, query, query))
+
+
+def attend_tiles(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, bias: Tensor | None = None, *, scale: float
+) -> Partial:
+    """`attend` for queries [N, T, TILE, D] and keys [N, S · TILE, D] of one dtype, with `bias` [N, S · TILE]."""
+    kernels = backends.find("sparse", "flex", query, key, value)
+    out, lse = kernels.attend(query.flatten(1, 2), key, value, bias, pattern, scale)
+    return out.unflatten(1, query.shape[1:3]), lse.unflatten(1, query.shape[1:3])
+
+
+def vote(
+    voters: Voters, landmarks: Tensor, terms: Tensor, reach: Tensor, thresholds: Tensor, *, scale: float
+) -> tuple[Tensor, Tensor]:
+    """For each threshold and tile of keys, the first query of a tile that scores one of its clusters higher.
+
+    Args:
+        voters: T tiles.
+        landmarks: [N, C, D], in the queries' dtype, and a whole number of tiles.
+        terms: [N, 4, C]: each landmark's bias, and then its `risk` as in `Index`.
+        reach: [N, T]: how many tiles of keys a tile of queries can see.
+        thresholds: [N, T, R].
+        scale: Of the logits.
+
+    Returns:
+        [N, T, R, C / PAIR] in int8, with TILE where no query does; and the log weight [N, T, TILE] that each query's
+        shares were measured against.
+    """
+    kernels = backends.find("votes", "flex", voters.query, landmarks, landmarks)
+    return kernels.vote(voters, landmarks, terms, reach, thresholds, scale)
