@@ -18,6 +18,7 @@ from bench import (
     options,
     sweep,
     synthetic,
+    tiles,
     training,
     worst_cases,
 )
@@ -26,6 +27,7 @@ SUITES = {
     "synthetic": synthetic,
     "sweep": sweep,
     "activations": activations,
+    "tiles": tiles,
     "exact": exact,
     "cache": cache,
     "worst-cases": worst_cases,

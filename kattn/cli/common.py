@@ -38,6 +38,10 @@ def add_sample_options(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_backend_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", default="auto", help="the kernels: auto, torch, numba, triton or flex")
+
+
 def check_length(length: int | None) -> None:
     """Before anything heavy is imported or read."""
     from kattn.checks import require_integer

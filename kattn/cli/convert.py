@@ -32,12 +32,15 @@ def add_parser(commands: Any) -> None:
         help="calibrate refined to this error on the sample; give --image or --audio at least twice",
     )
     common.add_sample_options(parser)
+    common.add_backend_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    with model_folder(arguments.output) as folder:
+    from kattn.backends import backend
+
+    with backend(arguments.backend), model_folder(arguments.output) as folder:
         _convert(arguments, folder)
     print(f"Saved. Load it with kattn.from_pretrained({str(arguments.output)!r}).")
 

@@ -53,6 +53,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--plots", type=Path, metavar="DIR", help="write plots of error by size, time and head, and of tasks"
     )
+    common.add_backend_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -60,10 +61,11 @@ def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     from rich.console import Console
 
+    from kattn.backends import backend
     from kattn.methods.spelling import parse_method
 
     methods = arguments.method and [parse_method(spelling) for spelling in arguments.method]
-    with common.progress() as progress:
+    with backend(arguments.backend), common.progress() as progress:
         from kattn.measuring import tables
         from kattn.measuring.measurement import measure, measure_tensors
 

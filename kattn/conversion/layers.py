@@ -76,7 +76,8 @@ class Layer(ABC):
         """Why `method`, though attached, approximates none of this layer's calls."""
         device = torch.device(self.device)
         if is_exact_up_to(method, ENDLESS, device, is_causal=self.is_causal):
-            return f"{method} runs exact attention on {device.type}"
+            hint = ", until kattn.calibrate has timed it there" * (device.type == "cuda")
+            return f"{method} runs exact attention on {device.type}{hint}"
         if self.longest and is_exact_up_to(method, self.longest, device, is_causal=self.is_causal):
             return f"the model's {self.longest:,} positions are too few for {method} to approximate"
         return None

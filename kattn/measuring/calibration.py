@@ -1,6 +1,7 @@
 """Choosing each layer's tolerance from a sample of the user's own inputs."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from kattn.conversion.layers import Layer, LayerStatus
 from kattn.conversion.plan import install, make_plan, require_change, require_layers
 from kattn.measuring.comparison import errors
 from kattn.measuring.copies import as_batch, observed_twin, twin
+from kattn.measuring.payoff import pays_from
 from kattn.measuring.tasks import choose_task
 from kattn.methods.exact import Exact
 from kattn.methods.functional import attention
 from kattn.methods.refined import Refined
+from kattn.ops.sparse import is_tiled
 
 _STEPS = tuple(2 ** (step / 2) for step in range(3, -7, -1))  # tolerances to try, over max_error, loosest first
 _MARGIN = 0.9  # tuning stays this far inside max_error, so that a typical check passes
@@ -34,6 +37,7 @@ def calibrate(
 
     `inputs` is a list of at least two batches, or one batch of at least two rows, about as long as those the model
     will get. The first half tunes and the second checks; a layer that fails the check stays exact.
+    On a GPU each layer is also timed beside exact attention, and gets the `gpu_from` from which it wins, if any.
     """
     if not 0 < max_error < 1:
         raise ValueError(f"max_error must be between 0 and 1, not {max_error}")
@@ -43,6 +47,7 @@ def calibrate(
     steps = {path: 0 for path, status in plan.items() if not status.reason}
     tuned: dict[str, float] = {}
     checked: dict[str, float] = {}
+    timings: dict[str, list[tuple[int, int | None]]] = defaultdict(list)  # a length, and from where it paid
     tuning = True
 
     def observe(layer: Layer, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], exact: Any) -> Tensor:
@@ -61,6 +66,10 @@ def calibrate(
             if not tuning or error <= _MARGIN * max_error:
                 found = tuned if tuning else checked
                 found[path] = max(error, found.get(path, 0.0))
+                if not tuning and is_tiled(query):
+                    progress(f"timing {path}")
+                    always = dataclasses.replace(ladder[steps[path]], gpu_from=1)
+                    timings[path].append((key.shape[2], pays_from((query, key, value), options, always)))
                 break
             steps[path] += 1
             tuned.pop(path, None)
@@ -74,7 +83,7 @@ def calibrate(
     results = []
     for path, status in plan.items():
         if status.reason is None and path in tuned and checked.get(path, 1.0) <= max_error:
-            status = status._replace(method=ladder[steps[path]])
+            status = status._replace(method=dataclasses.replace(ladder[steps[path]], gpu_from=_safe(timings[path])))
         elif status.reason is None:
             reason = "its input was too short to calibrate on"
             if steps[path] == len(ladder) or (path in tuned and path in checked):
@@ -85,6 +94,13 @@ def calibrate(
     require_change(model, chosen)
     install(model, chosen)
     return results
+
+
+def _safe(timings: list[tuple[int, int | None]]) -> int | None:
+    """The shortest length that paid, among those beyond every length that did not."""
+    lost = max((length if paid is None else paid // 2 for length, paid in timings), default=0)
+    won = [length >> step for length, paid in timings if paid for step in range((length // paid).bit_length())]
+    return min((length for length in won if length > lost), default=None)
 
 
 def _batches(model: nn.Module, inputs: Any) -> list[dict[str, Any]]:

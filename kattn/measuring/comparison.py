@@ -67,6 +67,13 @@ def sdpa(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     return attention(*tensors, "exact", **forced)
 
 
+def shortened(tensors: Tensors, options: dict[str, Any], length: int) -> tuple[Tensors, dict[str, Any]]:
+    """A self-attention call on its first `length` tokens."""
+    query, key, value = (x[:, :, :length] for x in tensors)
+    cut = {name: x[:, :length] if name in _MASKS and x is not None else x for name, x in options.items()}
+    return (query, key, value), cut
+
+
 @dataclass
 class Comparison:
     """Collects results over a model's layers."""
@@ -135,7 +142,7 @@ class Comparison:
         return reference, exact_seconds
 
     def _time_halves(self, tensors: Tensors, options: dict[str, Any], methods: Rivals, times: dict[str, float]) -> None:
-        query, key, value = tensors
+        query = tensors[0]
         if query.shape[2] > self.length:
             self.length, self._longest_calls = query.shape[2], 0
             self.halved.clear()
@@ -147,8 +154,7 @@ class Comparison:
         for step in range(1, self.length.bit_length()):
             if (length := self.length >> step) <= SHORTEST:
                 break
-            start = query[:, :, :length], key[:, :, :length], value[:, :, :length]
-            cut = {name: x[:, :length] if name in _MASKS and x is not None else x for name, x in options.items()}
+            start, cut = shortened(tensors, options, length)
             runs = {SDPA: functools.partial(sdpa, start, cut)}
             for label, (method, projections) in methods.items():
                 runs[label] = functools.partial(attention, *start, method, projections=projections, **cut)

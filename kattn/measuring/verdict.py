@@ -52,7 +52,8 @@ class Judge:
             subject = "the model" if self.report.outputs else "this call"
             return Recommendation(None, f"leave {subject} alone at {self.length:,} tokens.{others}")
         label = max(fit, key=self.speedup)
-        method, speedup, pays_from = methods[label], self.speedup(label), self._pays_from(label)
+        speedup, pays_from = self.speedup(label), self._pays_from(label)
+        method = methods[label].paying_from(pays_from)
         added = speedup / self.speedup("exact")
         reason = f"use {method}. It is {speedup:.2f}x as fast at {self.length:,} tokens"
         if method.is_exact:

@@ -199,6 +199,10 @@ class Method(ABC):
         """What to measure on `device`: the method, less any rule that leaves that whole device to exact attention."""
         return self
 
+    def paying_from(self, length: int) -> "Method":
+        """What to use, where `approximating` was measured to pay from `length` on."""
+        return self
+
     def draw(self, dim: int, index: int = 0, heads: Heads = (1, 1)) -> Tensor | None:
         """The method's `index`-th set of random projections, if it uses any."""
         return None

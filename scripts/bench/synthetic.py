@@ -1,21 +1,18 @@
 """The methods on random tensors. Only Refined's speed depends on the contents; it gets tokens around 256 topics."""
 
 import argparse
-import contextlib
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kattn
 from bench.peers import peer_for, three_softmaxes
-from bench.timing import heading, race, row
+from bench.timing import heading, on_fastest_backend, race, row
 from kattn.measuring.resources import peak_bytes
 
 CASES = {
@@ -120,15 +117,5 @@ def runners_for(
         runners["plain"] = step(functools.partial(three_softmaxes, *inputs, method))
     if length <= arguments.longest_sdpa or device.type != "cpu":
         sdpa = step(functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=is_causal))
-        runners["sdpa"] = sdpa if device.type == "cpu" else _on_fastest_backend(sdpa, device)
+        runners["sdpa"] = on_fastest_backend(sdpa, device)
     return runners
-
-
-def _on_fastest_backend(sdpa: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    runners, seconds = {}, {}
-    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
-        runners[backend.name] = sdpa_kernel(backend)(sdpa)
-        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # it lacks this case
-            runners[backend.name]()
-            seconds |= race({backend.name: runners[backend.name]}, device, 0.05)
-    return runners[min(seconds, key=seconds.__getitem__)]

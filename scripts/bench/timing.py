@@ -1,10 +1,13 @@
 """Fair timing, and tables."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kattn
 from kattn.measuring.resources import clock, hardware
@@ -25,6 +28,18 @@ def race(runners: Mapping[str, Callable[[], Any]], device: torch.device, patienc
                 runner()
                 past.append(clock(device) - start)
     return {name: min(past) for name, past in times.items()}
+
+
+def on_fastest_backend(sdpa: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    if device.type == "cpu":
+        return sdpa
+    runners, seconds = {}, {}
+    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        runners[backend.name] = sdpa_kernel(backend)(sdpa)
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # it lacks this case
+            runners[backend.name]()
+            seconds |= race({backend.name: runners[backend.name]}, device, 0.05)
+    return runners[min(seconds, key=seconds.__getitem__)]
 
 
 @functools.cache

@@ -86,7 +86,12 @@ class Refined(Remembering):
         return min(queries, keys) <= self._most_exact(query)
 
     def approximating(self, device: torch.device) -> "Refined":
+        if self._falls_back and self._is_tiled(torch.empty(0, device=device)):
+            return dataclasses.replace(self, gpu_from=self.gpu_from or SHORT + 1)
         return self if device.type == "cpu" or not self._falls_back else dataclasses.replace(self, fallback=False)
+
+    def paying_from(self, length: int) -> "Refined":
+        return self if self.gpu_from is None else dataclasses.replace(self, gpu_from=length)
 
     def _is_tiled(self, query: Tensor) -> bool:
         return self.budget is None and is_tiled(query)  # a budget is for each query
