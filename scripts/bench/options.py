@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import kattn
-from bench.activations import CPU, load
+from bench.activations import load
+from bench.exact import CPU
 from bench.peers import peer_for
 from bench.timing import heading, row
 from kattn.approx.landmarks import CHOICES

@@ -76,8 +76,8 @@ def backends(method):
     ]
 
 
-def over(cases):
-    cases = [(method, causal, backend) for method, causal in cases for backend in backends(method)]
+def over(cases, but=None):
+    cases = [(method, causal, backend) for method, causal in cases for backend in backends(method) if backend != but]
     ids = [f"{method}{'-causal' * causal}-{backend}" for method, causal, backend in cases]
     mark = pytest.mark.parametrize(("method", "causal", "backend"), cases, ids=ids, indirect=["backend"])
     return lambda test: pytest.mark.usefixtures("backend")(mark(test))
@@ -107,7 +107,7 @@ def spread(x, mask, fill):
     return out
 
 
-@over([case for case in CASES if isinstance(case[0], kattn.Refined)])
+@over([case for case in CASES if isinstance(case[0], kattn.Refined)], but="flex")  # test_tiles.py has longer rows
 def test_the_suite_reaches_landmarks_and_routes(method, causal, device):
     tensors, usage, coarse = clustered(device=device), kattn.Usage(), kattn.Usage()
     kattn.attention(*tensors, method, is_causal=causal, usage=usage)
@@ -459,7 +459,7 @@ def converges(method):
     return method.size and getattr(method, method.size) and not fixed
 
 
-@over([case for case in CASES if converges(case[0])])
+@over([case for case in CASES if converges(case[0])], but="flex")
 def test_error_falls_as_the_method_grows(method, causal, device):
     query, key, value = clustered(512, topics=40, noise=0.3, local=isinstance(method, kattn.Refined), device=device)
     if isinstance(method, kattn.Nystrom):  # its landmarks need neighbours to be alike

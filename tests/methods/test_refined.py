@@ -11,6 +11,7 @@ from tests.methods.references import reference
 from tests.support import REFINED, assert_near, clustered, error, gaussian, with_gradients
 
 every_backend = pytest.mark.parametrize("backend", ["numba", "torch"], indirect=True)
+every_route = pytest.mark.parametrize("backend", ["numba", "flex"], indirect=True)
 both_directions = pytest.mark.parametrize("causal", [False, True])
 
 
@@ -26,11 +27,12 @@ def long_clustered(length=7000):
 
 @both_directions
 @pytest.mark.parametrize("tolerance", [0.01, 0.04])
-def test_the_error_stays_within_the_tolerance(tolerance, causal):
+@every_route
+def test_the_error_stays_within_the_tolerance(tolerance, causal, backend):
     found, usage = run(long_clustered(), kattn.Refined(tolerance), causal)
     assert 1e-5 < found < 1.25 * tolerance
     assert usage.queries == 2 * 7000
-    assert usage.key_share < 0.75
+    assert usage.key_share < (0.95 if causal and backend == "flex" else 0.75)  # each tile asks about every topic
 
 
 @both_directions
@@ -80,7 +82,7 @@ def test_gradients_equal_the_references(causal, backend):
 
 
 @both_directions
-@every_backend
+@pytest.mark.parametrize("backend", ["numba", "torch", "flex"], indirect=True)
 def test_the_contract_holds_at_the_default_setting(causal, backend):
     tensors, usage = long_clustered(4500), kattn.Usage()
     expected = kattn.attention(*tensors, "refined", is_causal=causal, usage=usage)
@@ -110,7 +112,8 @@ def test_logits_too_large_for_16_bits_are_not_rounded(causal):
 @both_directions
 @pytest.mark.parametrize("size", [0.5, 1, 2, 4, 8, 16, 64])
 @pytest.mark.parametrize("is_rotated", [False, True])
-def test_no_needle_is_lost(size, is_rotated, causal):
+@every_route
+def test_no_needle_is_lost(size, is_rotated, causal, backend):
     """Ten queries each look up one key, through a direction that no other query uses."""
     query, key, value = clustered(6000, batch=1, heads=1, dim=64, topics=40, noise=0.3)
     query[..., 32:] = key[..., 32:] = 0
@@ -131,7 +134,8 @@ def test_no_needle_is_lost(size, is_rotated, causal):
 
 
 @both_directions
-def test_a_head_or_stretch_of_noise_gets_no_poor_answer(causal):
+@every_route
+def test_a_head_or_stretch_of_noise_gets_no_poor_answer(causal, backend):
     tensors = clustered(7000, batch=1, dim=32, topics=20)
     for x in tensors:
         x[:, 0].normal_()
@@ -142,7 +146,8 @@ def test_a_head_or_stretch_of_noise_gets_no_poor_answer(causal):
 
 
 @both_directions
-def test_one_key_that_one_query_wants_is_found(causal):
+@every_route
+def test_one_key_that_one_query_wants_is_found(causal, backend):
     query, key, value = long_clustered()
     secret = torch.randn(32)
     key[0, 0, 1500] += secret
@@ -155,7 +160,8 @@ def test_one_key_that_one_query_wants_is_found(causal):
     assert_near(out, exact, 0.02)
 
 
-def test_the_length_moves_no_decision_at_the_default_setting():
+@every_route
+def test_the_length_moves_no_decision_at_the_default_setting(backend):
     tensors = long_clustered()
     full = kattn.attention(*tensors, kattn.Refined(), is_causal=True)
     for cut in (1024, 1025, 1153, 3100, 4097, 5500, 6200):
@@ -183,7 +189,8 @@ def test_a_tiny_tolerance_gives_exact_attention(causal, device):
 
 
 @both_directions
-def test_identical_tokens(causal):
+@every_route
+def test_identical_tokens(causal, backend):
     tensors = [x[:, :, :1].expand(-1, -1, 300, -1) for x in gaussian()]
     assert run(tensors, REFINED, causal)[0] < 1e-5
 
@@ -204,7 +211,8 @@ def test_what_a_causal_row_saves_stays_linear_over_many_chunks():
 
 
 @both_directions
-def test_queries_outside_the_query_mask_are_never_read(causal):
+@every_route
+def test_queries_outside_the_query_mask_are_never_read(causal, backend):
     (query, key, value), wanted = clustered(400, topics=3), torch.rand(2, 400) > 0.2
     outs = [
         kattn.attention(

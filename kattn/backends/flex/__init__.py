@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_WIDEST = 256
+_WIDEST = 512  # bytes of a token
 
 
 @functools.cache
@@ -17,5 +17,5 @@ def _has_triton() -> bool:
 
 def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, **facts: Any) -> bool:
     """On a CPU, FlexAttention needs a compiler and gives no log-sum-exp or gradient, so torch runs the tiles there."""
-    fits = query.dtype != torch.float64 and max(query.shape[-1], value.shape[-1]) <= _WIDEST
+    fits = query.dtype != torch.float64 and max(query.shape[-1], value.shape[-1]) * query.element_size() <= _WIDEST
     return primitive in ("sparse", "votes") and query.is_cuda and fits and _has_triton()

@@ -29,38 +29,43 @@ def run(
 ) -> tuple[Tensor, Tensor | None]:
     """Without the log-sum-exp and gradients, this compiles for a CPU too."""
     width, trains = value.shape[2], needs_grad(query, key, value, key if bias is None else bias)
-    # Heads go in the batch dimension, as FlexAttention compiles anew for each number of heads.
-    tokens = [(F.pad(x, (0, spare)) if (spare := -x.shape[2] % 16) else x).contiguous() for x in (query, key, value)]
-    lists = _lists(pattern, trains)
-    bias, tables = None if bias is None else bias.contiguous(), [x.contiguous() for x in pattern.tables]
-    for x in (*tokens, *lists.values(), *tables, bias):
-        if x is not None:
-            torch._dynamo.maybe_mark_dynamic(x, list(range(2 if x.is_floating_point() else x.ndim)))
-    options = _options(max(x.shape[2] for x in tokens) * query.element_size())
+    tokens = [_as_head(F.pad(x, (0, spare)) if (spare := -x.shape[2] % 16) else x) for x in (query, key, value)]
+    lists, tables = _lists(pattern, trains), [x.contiguous() for x in pattern.tables]
+    bias = None if bias is None else bias.contiguous()
+    for x in tokens:
+        torch._dynamo.maybe_mark_dynamic(x, [0, 2])
+    for x in filter(torch.is_tensor, (*lists.values(), *tables, bias)):
+        torch._dynamo.maybe_mark_dynamic(x, list(range(x.ndim)))
+    options = _options(max(x.shape[3] for x in tokens) * query.element_size())
     with torch._dynamo.config.patch(_DYNAMO), torch.set_grad_enabled(trains):
         out, lse = _compiled(trains)(*tokens, bias, lists, pattern.sees, tables, scale, options, with_lse)
-    return out[..., :width], lse
+    return out[:, 0, :, :width], None if lse is None else lse[:, 0]
+
+
+def _as_head(x: Tensor) -> Tensor:
+    """Heads go in the batch dimension, as FlexAttention compiles anew for each number of heads.
+
+    Its kernels read the strides of dimensions of size 1 too, which `contiguous` would leave as they are.
+    """
+    return x.contiguous().view(-1).view(len(x), 1, *x.shape[1:])
 
 
 def _lists(pattern: Pattern, trains: bool) -> dict[str, Tensor | None]:
-    """A `BlockMask`'s tensors, for one head. A backward pass also needs each tile of keys' list of queries."""
+    """A `BlockMask`'s tensors. A backward pass also needs each tile of keys' list of queries."""
     found: dict[str, Tensor | None] = {}
     for kind, tiles in (("", pattern.masked), ("full_", pattern.whole)):
         for side in ("kv", "q"):
             names = f"{kind}{side}_num_blocks", f"{kind}{side}_indices"
             found |= dict.fromkeys(names)
             if tiles is not None and (side == "kv" or trains):
-                # The kernels read the strides of dimensions of size 1 too, which `contiguous` leaves as they are.
-                lists = listed(tiles if side == "kv" else tiles.mT)
-                found |= {name: x.flatten().view(len(x), 1, *x.shape[1:]) for name, x in zip(names, lists)}
+                found |= zip(names, map(_as_head, listed(tiles if side == "kv" else tiles.mT)))
     return found
 
 
 def _options(row_bytes: int) -> tuple[tuple[str, Any], ...]:
     """The defaults have blocks larger than a tile. These fit the shared memory of every card from sm_80 on."""
-    held, step = (TILE, TILE) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (16, 16)
-    blocks = {"fwd_BLOCK_M": held, "fwd_BLOCK_N": step}
-    blocks |= {"bwd_BLOCK_N1": held, "bwd_BLOCK_M1": step, "bwd_BLOCK_M2": held, "bwd_BLOCK_N2": step}
+    names = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+    blocks = dict.fromkeys(names, TILE if row_bytes <= 256 else TILE // 2)
     others = {"num_warps": 4, "num_stages": 3 if row_bytes <= 128 else 2, "IS_DIVISIBLE": True, "BACKEND": "TRITON"}
     return tuple((blocks | others).items())
 
@@ -85,12 +90,12 @@ def _flex(
     with_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     mask = BlockMask(
-        seq_lengths=(query.shape[1], key.shape[1]),
+        seq_lengths=(query.shape[2], key.shape[2]),
         BLOCK_SIZE=(TILE, TILE),
         mask_mod=lambda n, _, i, j: sees(n, i, j, *tables),
         **lists,
     )
     biased = None if bias is None else lambda logit, n, _, i, j: logit + bias[n, j]
     arguments: Any = {"scale": scale, "kernel_options": dict(options), "return_aux": AuxRequest(lse=with_lse)}
-    out, extra = flex_attention(query[:, None], key[:, None], value[:, None], biased, mask, **arguments)
-    return out[:, 0], None if extra.lse is None else extra.lse[:, 0]
+    out, extra = flex_attention(query, key, value, biased, mask, **arguments)
+    return out, extra.lse

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kattn.backends import tiles
 from kattn.backends.tiles import Voters
-from kattn.backends.triton.common import FLOOR, load_flat, on_device, padded, product
+from kattn.backends.triton.common import FLOOR, is_hopper, load_flat, on_device, padded, product
 
 _TILE, _PAIR = tl.constexpr(tiles.TILE), tl.constexpr(tiles.PAIR)
 
@@ -83,9 +83,10 @@ def vote(
 ) -> tuple[Tensor, Tensor]:
     (heads, count, rungs), (_, clusters, dim) = thresholds.shape, landmarks.shape
     first = reach.new_full((heads, count, rungs, clusters // tiles.PAIR), tiles.TILE, dtype=torch.int8)
-    weights, row_bytes = voters.near.new_empty(voters.near.shape), padded(dim) * landmarks.element_size()
+    weights = voters.near.new_empty(voters.near.shape)
     inputs = (x.contiguous() for x in (*voters, landmarks, terms, reach, thresholds))
-    sizes = (count, clusters, dim, padded(dim), rungs, 64 if row_bytes <= 256 else 16)
     with on_device(landmarks):
-        _vote[(heads * count,)](*inputs, first, weights, scale, *sizes, num_stages=2 if row_bytes <= 256 else 1)
+        is_wide = padded(dim) * landmarks.element_size() > 256
+        sizes = (count, clusters, dim, padded(dim), rungs, 16 if is_wide and not is_hopper() else 64)
+        _vote[(heads * count,)](*inputs, first, weights, scale, *sizes, num_stages=1 if is_wide else 2)
     return first, weights

@@ -19,4 +19,6 @@ def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, **facts:
         return False
     if primitive == "attend":
         return not facts["is_causal"]
+    if query.dtype == torch.float32 and max(query.shape[-1], value.shape[-1]) > _WIDEST // 2:
+        return False  # the scan would spill several times what its registers hold
     return primitive == "scan" and not facts["learns_projections"] and not facts["is_explicit"]

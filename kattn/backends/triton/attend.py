@@ -10,6 +10,7 @@ from kattn.backends.triton.common import (
     FLOOR,
     LOG2E,
     ceil_div,
+    is_hopper,
     load_rows,
     merge_parts,
     on_device,
@@ -240,6 +241,9 @@ class _Launch:
         self.row_bytes = self.dtype.itemsize * padded(max(dim, width))
         self.roomy = self.row_bytes <= 128  # whether large tiles fit in registers
         self.stages = 3 if self.roomy else 2
+        # A program holds `held` tokens of one side, and takes `step` of the other at a time.
+        self.held = 64 if self.row_bytes <= 256 else 32
+        self.step = self.held if is_hopper() else 32
 
     def split(self, held: Tensor, block: int, length: int, step: int) -> tuple[tuple[int, int], int]:
         """The grid and the part length, for programs that hold a block of `held` and walk along `length`."""
@@ -264,12 +268,12 @@ def forward(
     scale: float,
     is_causal: bool,
 ) -> tuple[Tensor, Tensor]:
-    launch = _Launch(query, key, value, bias)
-    rows, columns = (128 if query.shape[2] > 64 else 64, 64) if launch.roomy else (64, 32)
-    grid, part = launch.split(query, rows, key.shape[2], columns)
-    outs = _parts(query, grid[1], value.shape[3])
-    lses = outs.new_empty(outs.shape[:-1], dtype=torch.float32)
     with on_device(query):
+        launch = _Launch(query, key, value, bias)
+        rows, columns = (128 if query.shape[2] > 64 else 64, 64) if launch.roomy else (launch.held, launch.step)
+        grid, part = launch.split(query, rows, key.shape[2], columns)
+        outs = _parts(query, grid[1], value.shape[3])
+        lses = outs.new_empty(outs.shape[:-1], dtype=torch.float32)
         _forward[grid](
             *launch.inputs,
             outs,
@@ -298,9 +302,9 @@ def backward(
     is_causal: bool,
     wanted: list[bool],
 ) -> list[Tensor]:
-    launch = _Launch(query, key, value, bias)
-    held, step = 64 if launch.row_bytes <= 256 else 32, 32
     with on_device(query):
+        launch = _Launch(query, key, value, bias)
+        held, step = launch.held, launch.step
         inputs = (*launch.inputs, strided(grad_out), lse.contiguous(), baselines(out, grad_out, grad_lse, launch.dtype))
         grid, part = launch.split(query, held, key.shape[2], step)
         grad_query = _parts(query, grid[1] if wanted[0] else 1, query.shape[3])

@@ -22,8 +22,24 @@ ROUGH = tl.constexpr("ieee" if torch.version.hip else "tf32")
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
+def capability() -> int:
+    """Of the current NVIDIA card, such as 90 for Hopper; otherwise 0. Ask inside `on_device`."""
+    if triton.knobs.runtime.interpret:
+        return 0
+    target = triton.runtime.driver.active.get_current_target()
+    return target.arch if target.backend == "cuda" else 0
+
+
+def is_hopper() -> bool:
+    """There, a product of 64 rows with another side under 64 can read outside shared memory: Triton's issue 11366.
+
+    Fewer rows take other instructions, which are safe.
+    """
+    return capability() == 90
+
+
 def padded(width: int) -> int:
-    return max(1 << (width - 1).bit_length(), 16)
+    return max(1 << (width - 1).bit_length(), 64 if is_hopper() else 16)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -40,14 +56,6 @@ def part_length(length: int, others: int, block: int) -> int:
     """How much of `length` each program takes, so that with `others` programs for each part the card is full."""
     parts = max(min(PROGRAMS // others, length // (4 * block)), 1)
     return ceil_div(ceil_div(length, parts), block) * block
-
-
-def before_hopper() -> bool:
-    """Whether the card's matrix products take both operands from registers, so that large tiles spill."""
-    if triton.knobs.runtime.interpret:
-        return False
-    target = triton.runtime.driver.active.get_current_target()
-    return target.backend == "cuda" and target.arch < 90
 
 
 def on_device(x: Tensor) -> Any:

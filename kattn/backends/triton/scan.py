@@ -19,8 +19,9 @@ from kattn.backends.triton.common import (
     FLOOR,
     LOG2E,
     ROUGH,
-    before_hopper,
+    capability,
     ceil_div,
+    is_hopper,
     load_flat,
     load_rows,
     merge_parts,
@@ -259,10 +260,14 @@ class _Scan(Scan):
         super().__init__(query, key, value, projections, bias, scale)
         self.weights = projections.to(query.dtype).contiguous()
         (batch, heads, length, dim), features, width = query.shape, len(projections), value.shape[3]
-        narrow = max(dim, width) <= (32 if before_hopper() else 64)
+        # Before Hopper a product takes both operands from registers, so that large tiles spill.
+        widest = max(dim, width)
+        narrow = widest <= (32 if 0 < capability() < 90 else 64)
         roomy = narrow and query.dtype == torch.bfloat16
-        # Blocks of 32 features with chunks of 64 end in an illegal memory access under Triton 3.6 on Hopper.
-        block, chunk = 64 if narrow else 32, 64 if roomy else 32
+        block, chunk = (64, 64) if roomy else (64, 32) if narrow and not is_hopper() else (32, 32)
+        self.options = {"num_stages": 3 if widest <= 64 else 2}
+        if query.dtype == torch.float32:  # each product is three, with their operands
+            block, chunk, self.options = 32, 16, {"num_stages": 2, "num_warps": 8}
         self.blocks = ceil_div(features, block)
         part = part_length(length, batch * heads * self.blocks, chunk)
         self.grid = (batch * heads, ceil_div(length, part), self.blocks)
@@ -304,11 +309,10 @@ class _Scan(Scan):
         heads, width = self.query.shape[1], carried[0].shape[3]
         states = tuple(x.new_empty(self.grid[1], *x.shape) for x in carried)
         packed, count = _packed(writers, heads), carried[1].numel()
-        _summarise[self.grid](packed, self.weights, states, self.root, *self.arguments, modes[0])
+        _summarise[self.grid](packed, self.weights, states, self.root, *self.arguments, modes[0], **self.options)
         _accumulate[(ceil_div(count, 8),)](states, carried, self.grid[1], count, width, padded(width))
-        _sweep[self.grid](
-            _packed(readers, heads), packed, self.weights, states, *results, self.root, *self.arguments, *modes
-        )
+        sides = _packed(readers, heads), packed
+        _sweep[self.grid](*sides, self.weights, states, *results, self.root, *self.arguments, *modes, **self.options)
 
 
 def forward(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ LEAST_NARROW = 0.005  # the tolerance below which the rounding of values and wei
 ROUNDING = 2.5e-5  # of a logit, over the norms of its query and key; twice what is measured
 
 # Tiles. A query also gets what the others of its tile chose, so the ceilings are higher.
-TILE_CEILING, TILE_CAUSAL_CEILING = 2.0, 2.0
+TILE_CEILING, TILE_CAUSAL_CEILING = 2.0, 2.5
 TILE_MARGIN = 0.5  # of the SLOPE, SLACK, BEND and ALARM above, in a sorted tile
 TILE_SCOUTS = 8  # of the keys that a query has looked at, those that may make their tiles exact
 TILE_PRICE = 1.0  # of a key in a chosen tile, over that of a key in exact attention

@@ -62,7 +62,7 @@ def layout(call: Call, most_exact: int) -> Layout:
 
 
 def _scouted(count: int, keys: Tensor, queries: Tensor) -> Tensor:
-    """[N, count, S]: what each block of queries looks at. The first block, and in self-attention the last and its own."""
+    """[N, count, S]: what each block of queries looks at. The first; in self-attention, the last and its own too."""
     last = torch.where(keys == queries, (keys - 1) // CLUSTER, 0)[..., None].expand(-1, count, 1)
     own = torch.arange(count, device=keys.device)[:, None] + torch.arange(-SCOUTED, SCOUTED + 1, device=keys.device)
     between = torch.where((own > 0) & (own < last), own, -1)

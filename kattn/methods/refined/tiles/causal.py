@@ -1,4 +1,4 @@
-"""Causal rows: queries keep their order, and all chunks are clustered at once, each for the queries before its boundary.
+"""Causal rows: queries keep their order, and all chunks are clustered at once, each for earlier queries.
 
 Keys from before the call need no state. The call's first queries are exact, and those keys are clustered for them.
 """

@@ -1,0 +1,1 @@
+"""Checking GPU code with no GPU."""
