@@ -9,7 +9,7 @@ device=${DEVICE:-cuda} failed=0 end=$((SECONDS + 560))
 workers=$(python -c "import xdist; print('-n auto')" 2>/dev/null)
 if [ "$device" = cpu ]; then
     export TRITON_INTERPRET=1
-    lengths=3072 long=3072 short=128 heads=1 chosen=(-k "reference or voting or level") others=(-k "test_scale and flex")
+    lengths=3072 long=3072 short=128 heads=1 chosen=(-k "reference or kernel or level") others=(-k "test_scale and flex")
 else
     python -c "import torch; print(torch.cuda.get_device_name())" || exit
     lengths="16384 32768 131072" long=32768 short=32768 heads=16 chosen=(-m cuda) others=(-m cuda)

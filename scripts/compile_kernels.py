@@ -10,6 +10,7 @@ import torch
 from cardless.limits import SHARED_BYTES, compiling, fit
 
 import kattn
+from kattn.backends.flex.tree import heights
 from kattn.backends.flex.votes import vote
 from kattn.backends.tiles import TILE, Voters
 from kattn.methods.refined.tuning import RUNGS
@@ -28,6 +29,8 @@ def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]
         voters = Voters(tokens[None], *torch.zeros(3, 1, 1, TILE))
         for rungs in (1, RUNGS):
             vote(voters, tokens, torch.zeros(1, 4, TILE), reach, torch.zeros(1, 1, rungs), 0.5)
+        for room in (64, 2048):
+            heights(torch.zeros(1, room, 2 * dim), torch.arange(room).view(1, 1, -1), reach[None])
     return list(found.values())
 
 

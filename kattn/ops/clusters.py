@@ -1,4 +1,4 @@
-"""Equal clusters of keys, and attention that sees each either exactly or as a landmark."""
+"""Equal clusters of keys, and attention that sees each either exactly or as a landmark. All for one row."""
 
 import math
 import sys
@@ -9,8 +9,6 @@ from torch import Tensor
 
 from kattn import backends
 from kattn.backends.index import Index, Metric, Routing, Summary, Table
-from kattn.backends.tiles import TILE
-from kattn.backends.torch import clusters, tree
 from kattn.ops.attend import attend, merge
 from kattn.ops.banded import banded
 from kattn.runtime import needs_grad, widen
@@ -32,16 +30,6 @@ def cluster(key: Tensor, value: Tensor, metric: Metric, like: Table) -> tuple[Te
     Gradients flow with the order held fixed.
     """
     return _kernels(like).cluster(key, value, metric)
-
-
-def cluster_tiles(key: Tensor, value: Tensor, metric: Metric, counts: Tensor) -> tuple[Tensor, Summary]:
-    """`cluster` for the first `counts` [N, 1] tokens, such that the clusters of a tile are alike too."""
-    return clusters.cluster(key, value, metric, counts, TILE)
-
-
-def sort_tiles(points: Tensor, counts: Tensor) -> Tensor:
-    """An order [N, L] of the first `counts` [N, 1] points in which each tile is alike."""
-    return tree.tree_order(points, counts, TILE, TILE)
 
 
 def attend_clusters(

@@ -1,17 +1,33 @@
-"""Block-sparse attention, and the vote by which tiles of queries choose tiles of keys."""
+"""Sorting tokens into tiles, the vote by which tiles of queries choose tiles of keys, and attention to those."""
 
+import torch
 from torch import Tensor
 
 from kattn import backends
 from kattn.backends import flex
-from kattn.backends.tiles import Pattern, Voters
+from kattn.backends.index import CLUSTER, Metric, Summary
+from kattn.backends.tiles import TILE, Pattern, Voters
+from kattn.backends.torch.clusters import as_points, summarise
+from kattn.backends.torch.tree import tree_order
 from kattn.ops.attend import Partial
 
 
-def is_tiled(query: Tensor) -> bool:
-    """Whether the chosen backend routes whole tiles for such tokens, where it would otherwise route each query."""
-    name = backends.current()
-    return name in ("flex", "triton") or (name == "auto" and flex.supports("sparse", query, query, query))
+def is_tiled(like: Tensor | torch.device) -> bool:
+    """Whether the chosen backend routes whole tiles for such queries, where it would otherwise route each one."""
+    if (name := backends.current()) != "auto":
+        return name in ("flex", "triton")
+    return flex.supports("sparse", like, like, like) if isinstance(like, Tensor) else flex.runs_on(like)
+
+
+def sort_tiles(points: Tensor, counts: Tensor, like: Tensor, leaf: int = TILE) -> Tensor:
+    """An order [N, L] of the first `counts` [N, 1] points of tokens `like`, in which each tile and leaf is alike."""
+    return tree_order(points, counts, leaf, TILE, backends.find("tree", "flex", like, like, like).heights)
+
+
+def cluster_tiles(key: Tensor, value: Tensor, metric: Metric, counts: Tensor) -> tuple[Tensor, Summary]:
+    """`cluster` for the first `counts` [N, 1] tokens, such that the clusters of a tile are alike too."""
+    order = sort_tiles(as_points(key, value, metric), counts, key, CLUSTER)
+    return order, summarise(key, value, metric, order, counts)
 
 
 def attend_tiles(

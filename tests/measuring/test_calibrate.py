@@ -46,3 +46,28 @@ def test_bad_requests_change_nothing(shape, bound, message):
     with pytest.raises(ValueError, match=message):
         kattn.calibrate(model, sample(*shape), bound)
     assert {status.reason for status in kattn.layer_status(model)} == {"not converted"}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "wins", "expected"),
+    [
+        ((2400, 2400), range(600, 9999), 600),
+        ((2400, 2400), range(1000, 9999), 1200),
+        ((2400, 2400), [600, 2400], 2400),
+        ((2400, 2400), [600, 1200], None),
+        ((900, 900, 2400, 1300), [1200, 2400], 2400),
+    ],
+)
+def test_tiles_are_kept_from_the_length_at_which_they_win(lengths, wins, expected, monkeypatch, tmp_path):
+    def timed(run, *_, **__):
+        is_ours = run.func is kattn.attention
+        length = (run.args if is_ours else run.args[0])[0].shape[2]
+        return None, 0.5 if is_ours and length in wins else 1.0
+
+    monkeypatch.setattr("kattn.measuring.payoff.timed", timed)
+    model = build("llama", num_hidden_layers=1, max_position_embeddings=4096)
+    with kattn.backend("flex"):
+        (result,) = kattn.calibrate(model, [sample(1, length) for length in lengths], 0.1)
+    assert result.status.method.gpu_from == expected
+    model.save_pretrained(tmp_path)
+    assert kattn.layer_status(kattn.from_pretrained(tmp_path)) == [result.status]

@@ -248,7 +248,7 @@ def test_refined_is_measured_approximating_where_it_would_always_run_exactly(mon
     approximating = kattn.Refined.approximating
     tensors = clustered(300)
     assert kattn.measure_tensors(*tensors, "refined").summaries["refined"].exact_share == 1
-    monkeypatch.setattr(kattn.Refined, "approximating", lambda self, _: approximating(self, torch.device("cuda")))
+    monkeypatch.setattr(kattn.Refined, "approximating", lambda self, _: approximating(self, torch.device("mps")))
     summary = kattn.measure_tensors(*tensors, "refined").summaries["refined"]
     assert summary.exact_share < 1
     assert 0 < summary.error < 0.06

@@ -61,10 +61,12 @@ def test_a_method_that_needs_training_is_never_recommended():
 
 
 def test_the_code_gives_the_method_that_was_timed_on_a_gpu():
-    method = kattn.Refined().approximating(torch.device("cuda"))
+    with kattn.backend("flex"):
+        method = kattn.Refined().approximating(torch.device("cuda"))
     found, model = verdict(8, 2, method=method), build("llama")
     exec(found.code, {"kattn": kattn, "model": model})
-    assert kattn.layer_status(model)[0].method == kattn.parse_method(found.method) == method != kattn.Refined()
+    assert kattn.layer_status(model)[0].method == kattn.parse_method(found.method) == kattn.Refined(gpu_from=4096)
+    assert found.pays_from == 4096
 
 
 @pytest.mark.parametrize("family", ["bert", "mistral_window"])

@@ -17,6 +17,7 @@ from tests.support import REFINED, assert_near, error, gaussian, with_gradients
 
 clustered = functools.partial(support.clustered, local=True)  # so that small chunks have clusters worth a landmark
 
+TILED = dataclasses.replace(REFINED, tolerance=0.08)  # at which some tiles of these rows are chosen, and not all
 ON_CUDA = torch.cuda.is_available()
 WITH_FORMULA = [
     kattn.Exact(),
@@ -77,7 +78,12 @@ def backends(method):
 
 
 def over(cases, but=None):
-    cases = [(method, causal, backend) for method, causal in cases for backend in backends(method) if backend != but]
+    cases = [
+        (TILED if backend == "flex" else method, causal, backend)
+        for method, causal in cases
+        for backend in backends(method)
+        if backend != but
+    ]
     ids = [f"{method}{'-causal' * causal}-{backend}" for method, causal, backend in cases]
     mark = pytest.mark.parametrize(("method", "causal", "backend"), cases, ids=ids, indirect=["backend"])
     return lambda test: pytest.mark.usefixtures("backend")(mark(test))

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 import kattn
 from kattn.backends.flex import sparse as flex
 from kattn.backends.tiles import TILE, Voters
-from kattn.backends.torch import sparse, votes
+from kattn.backends.torch import sparse, tree, votes
 from kattn.measuring.copies import twin
 from kattn.measuring.reading import cache_argument
 from kattn.methods.refined.tiles import reference
@@ -32,11 +32,11 @@ def exact(*tensors, **options):
 
 def tokens(length=1000, **shape):
     """Every tile of queries wants some of the tiles of keys, and not all."""
-    return clustered(length, **{"batch": 1, "dim": 32, "topics": 8, "noise": 0.2, "local": True} | shape)
+    return clustered(length, **{"batch": 1, "dim": 32, "topics": 8, "noise": 0.3, "local": True} | shape)
 
 
 @both_directions
-@pytest.mark.parametrize(("length", "tolerance"), [(1000, 0.1), (1471, 0.06)])
+@pytest.mark.parametrize(("length", "tolerance"), [(1000, 0.2), (1471, 0.15)])
 def test_equals_the_reference_forward_and_backward(length, tolerance, causal, device):
     tensors, method, usage = tokens(length, heads=1), kattn.Refined(tolerance, fallback=False, chunk=256), kattn.Usage()
     ours = with_gradients(
@@ -61,11 +61,12 @@ def test_the_error_falls_with_the_tolerance(causal):
 
 def test_a_causal_query_gains_nothing_from_later_votes(device):
     query, key, value = tokens(heads=1, device=device)
+    query[:, :, 832:] = query[:, :, 832, None].clone()
     greedy = query.clone()
-    greedy[:, :, 850:] = query[:, :, torch.randint(700, (150,))] * 1.2  # in the middle of a tile
+    greedy[:, :, 850:] = query[:, :, :150]  # from the middle of a tile on, they ask about every topic
     counts = kattn.Usage(), kattn.Usage()
     outs = [tiled(x, key, value, is_causal=True, usage=usage) for x, usage in zip((query, greedy), counts)]
-    assert counts[0].keys != counts[1].keys
+    assert counts[0].keys < counts[1].keys
     assert error(outs[0][:, :, 832:850], exact(query, key, value, is_causal=True)[:, :, 832:850]) > 1e-4
     assert (outs[0] - outs[1])[:, :, :850].abs().max() < 2e-6
 
@@ -128,7 +129,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.mark.parametrize(("causal", "past"), [(False, 0), (True, 0), (True, 3000)])
 def test_nothing_is_read_back_and_calls_do_not_grow_with_the_batch(causal, past, monkeypatch):
-    """Meta tensors have no values to read. Each of the two kernels is one launch."""
+    """Meta tensors have no values to read. Each kernel is one launch."""
 
     def vote(voters, landmarks, terms, reach, thresholds, scale):
         return reach.new_empty(*thresholds.shape, landmarks.shape[1] // 2, dtype=torch.int8), voters.unusual
@@ -138,6 +139,7 @@ def test_nothing_is_read_back_and_calls_do_not_grow_with_the_batch(causal, past,
 
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
     monkeypatch.setattr(votes, "vote", vote)
+    monkeypatch.setattr(tree, "heights", lambda points, members, _: members.float())
     monkeypatch.setattr(flex, "_compiled", lambda trains: compiled)
     monkeypatch.setattr(sparse, "attend", flex.attend)
 
@@ -160,7 +162,7 @@ def test_compiled_flex_attention_follows_the_lists(monkeypatch):
     monkeypatch.setattr(sparse, "attend", lambda *x: (flex.run(*x, with_lse=False)[0], plain(*x)[1]))
     monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda *_: None)
     monkeypatch.setitem(flex._DYNAMO, "automatic_dynamic_shapes", False)
-    tensors, method = tokens(2500), kattn.Refined(0.1, fallback=False)
+    tensors, method = tokens(2500), kattn.Refined(0.1, fallback=False, chunk=256)
     expected = reference.attention(*(x[0, 1].double() for x in tensors), method, True)
     assert error(expected, exact(*tensors, is_causal=True)[0, 1]) > 5e-4
     assert_near(tiled(*tensors, method=method, is_causal=True)[0, 1], expected)
@@ -188,14 +190,32 @@ def test_new_lengths_and_heads_compile_nothing_new(monkeypatch):
     torch.compiler.reset()
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_the_voting_kernel_equals_the_plain_vote(dtype, device):
+@pytest.fixture
+def kernel_device(device):
     pytest.importorskip("triton")
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton is not in its interpreter")
+    return device
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_tree_kernel_equals_the_plain_tree(kernel_device):
+    from kattn.backends.flex.tree import heights
+
+    points = torch.randn(3, 1100, 20, device=kernel_device)
+    points[2, 100:] = points[2, 0]  # ties
+    counts = torch.tensor([[1100], [0], [333]], device=kernel_device)
+    order = tree.tree_order(points, counts, 32, TILE, heights)
+    assert torch.equal(order, tree.tree_order(points, counts, 32, TILE))
+    assert torch.equal(order.sort().values, torch.arange(1100, device=kernel_device).expand(3, -1))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_voting_kernel_equals_the_plain_vote(dtype, kernel_device):
     from kattn.backends.flex.votes import vote
 
+    device = kernel_device
     query, landmarks = torch.randn(2, 3, TILE, 24).to(device, dtype), torch.randn(2, 192, 24).to(device, dtype)
     unusual, near, floor, terms = (x.to(device) for x in (*torch.randn(3, 2, 3, TILE), torch.randn(2, 4, 192) / 2))
     near[0], floor[:, :, 5], terms[1, 0, 170:] = -torch.inf, torch.inf, -torch.inf

@@ -1,4 +1,4 @@
-"""Block-sparse attention on FlexAttention, and a Triton kernel that chooses its tiles."""
+"""Block-sparse attention on FlexAttention, and Triton kernels that sort and choose its tiles."""
 
 import functools
 import importlib.util
@@ -15,7 +15,12 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, **facts: Any) -> bool:
+def runs_on(device: torch.device) -> bool:
     """On a CPU, FlexAttention needs a compiler and gives no log-sum-exp or gradient, so torch runs the tiles there."""
-    fits = query.dtype != torch.float64 and max(query.shape[-1], value.shape[-1]) * query.element_size() <= _WIDEST
-    return primitive in ("sparse", "votes") and query.is_cuda and fits and _has_triton()
+    return device.type == "cuda" and _has_triton()
+
+
+def supports(primitive: str, query: Tensor, key: Tensor, value: Tensor, **facts: Any) -> bool:
+    if primitive not in ("sparse", "votes", "tree") or not runs_on(query.device):
+        return False
+    return query.dtype != torch.float64 and max(query.shape[-1], value.shape[-1]) * query.element_size() <= _WIDEST

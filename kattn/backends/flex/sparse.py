@@ -30,8 +30,8 @@ def run(
     """Without the log-sum-exp and gradients, this compiles for a CPU too."""
     width, trains = value.shape[2], needs_grad(query, key, value, key if bias is None else bias)
     tokens = [_as_head(F.pad(x, (0, spare)) if (spare := -x.shape[2] % 16) else x) for x in (query, key, value)]
-    lists, tables = _lists(pattern, trains), [x.contiguous() for x in pattern.tables]
-    bias = None if bias is None else bias.contiguous()
+    lists, tables = _lists(pattern, trains), [_dense(x) for x in pattern.tables]
+    bias = None if bias is None else _dense(bias)
     for x in tokens:
         torch._dynamo.maybe_mark_dynamic(x, [0, 2])
     for x in filter(torch.is_tensor, (*lists.values(), *tables, bias)):
@@ -43,11 +43,15 @@ def run(
 
 
 def _as_head(x: Tensor) -> Tensor:
-    """Heads go in the batch dimension, as FlexAttention compiles anew for each number of heads.
+    """Heads go in the batch dimension, as FlexAttention compiles anew for each number of heads."""
+    return _dense(x[:, None])
 
-    Its kernels read the strides of dimensions of size 1 too, which `contiguous` would leave as they are.
-    """
-    return x.contiguous().view(-1).view(len(x), 1, *x.shape[1:])
+
+def _dense(x: Tensor) -> Tensor:
+    """No view, as dynamo would fix its base's sizes; and with the usual strides even where a size is 1."""
+    if x.requires_grad:
+        return x.clone(memory_format=torch.contiguous_format)
+    return x.contiguous().view(-1).view(x.shape).detach()
 
 
 def _lists(pattern: Pattern, trains: bool) -> dict[str, Tensor | None]:

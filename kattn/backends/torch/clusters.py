@@ -58,13 +58,14 @@ def _blocks(x: Tensor, fill: float = 0.0) -> Tensor:
     return (F.pad(x, (0, 0, 0, spare), value=fill) if spare else x).unflatten(1, (-1, CLUSTER))
 
 
-def cluster(
-    key: Tensor, value: Tensor, metric: Metric, counts: Tensor | None = None, unit: int = CLUSTER
-) -> tuple[Tensor, Summary]:
-    with torch.no_grad():
-        points = torch.cat([widen(key) @ metric.root, widen(value) * metric.value_weight[:, None, None]], 2)
-        order = tree_order(points, counts, CLUSTER, unit)
-    return order, summarise(key, value, metric, order, counts)
+def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary]:
+    order = tree_order(as_points(key, value, metric), None, CLUSTER, CLUSTER)
+    return order, summarise(key, value, metric, order)
+
+
+@torch.no_grad()
+def as_points(key: Tensor, value: Tensor, metric: Metric) -> Tensor:
+    return torch.cat([widen(key) @ metric.root, widen(value) * metric.value_weight[:, None, None]], 2)
 
 
 def summarise(key: Tensor, value: Tensor, metric: Metric, order: Tensor, counts: Tensor | None = None) -> Summary:

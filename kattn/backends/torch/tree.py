@@ -1,6 +1,7 @@
 """A balanced tree of points, a level at a time. Shapes depend on no value, so nothing is read from the device."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,47 +10,48 @@ from kattn.backends.index import TREE_SAMPLE, TREE_STEPS
 from kattn.runtime import group_rows
 
 
+def heights(points: Tensor, members: Tensor, sizes: Tensor) -> Tensor:
+    """How far each of `members` [N, nodes, room] lies along its node's direction; infinity past `sizes` [N, nodes, 1].
+
+    The direction is from balanced 2-means on a sample of the node.
+    """
+    own = group_rows(points, members.flatten(1)).unflatten(1, members.shape[1:])
+    slots, count = torch.arange(members.shape[2], device=points.device), sizes.clamp(1, TREE_SAMPLE)
+    picks, some = slots[:TREE_SAMPLE], own
+    if len(slots) > TREE_SAMPLE:
+        some = torch.take_along_dim(own, (picks * sizes // count)[..., None], 2)
+    is_real, is_upper = picks < count, (picks >= (count + 1) // 2).to(points)
+    some = (some - is_real.to(points)[:, :, None] @ some / count[..., None]) * is_real[..., None]
+
+    def along(x: Tensor, direction: Tensor, is_real: Tensor) -> Tensor:
+        return (x @ direction.mT)[..., 0].nan_to_num().masked_fill(~is_real, math.inf)
+
+    direction = torch.take_along_dim(some, some.norm(dim=3).argmax(2)[..., None, None], 2)
+    for _ in range(TREE_STEPS):
+        ranked = along(some, direction, is_real).argsort(dim=2, stable=True)
+        direction = is_upper.scatter(2, ranked, is_upper)[:, :, None] @ some
+    return along(own, direction, slots < sizes)
+
+
 @torch.no_grad()
-def tree_order(points: Tensor, counts: Tensor | None, leaf: int, unit: int) -> Tensor:
+def tree_order(
+    points: Tensor, counts: Tensor | None, leaf: int, unit: int, heights: Callable[..., Tensor] = heights
+) -> Tensor:
     """[N, L]: an order of the first `counts` [N, 1] of `points` [N, L, W], in which each run of `leaf` is alike.
 
     So is each run of `unit`, which is one leaf or two. The other points stay where they are.
     """
     heads, length, _ = points.shape
-    places = torch.arange(length, device=points.device)
+    places, sides = (torch.arange(n, device=points.device) for n in (length, 2))
     counts = places.new_full((heads, 1), length) if counts is None else counts
     members, sizes = places.expand(heads, 1, length), counts[..., None]  # each node has room for the largest
     while (room := members.shape[2]) > leaf:
-        step = torch.where(sizes > unit, unit, leaf)
-        left = (sizes + step - 1) // (2 * step) * step
-        own = group_rows(points, members.flatten(1)).unflatten(1, (-1, room))
-        members = members.gather(2, _is_upper(own, _direction(own, sizes), sizes, left).argsort(dim=2, stable=True))
-        slots = places[: math.ceil(room / (2 * unit)) * unit if room > unit else leaf]
-        right = members.gather(2, (left + slots).clamp(max=room - 1))
-        members = torch.stack([members[..., : len(slots)], right], 2).flatten(1, 2)
-        sizes = torch.stack([left, sizes - left], 2).flatten(1, 2)
+        step = unit if room > unit else leaf
+        ranked = members.gather(2, heights(points, members, sizes).argsort(dim=2, stable=True))
+        left, slots = (sizes + (step - 1)) // (2 * step) * step, places[: math.ceil(room / (2 * step)) * step]
+        taken = torch.addcmul(slots, left[..., None], sides[:, None]).clamp_(max=room - 1).flatten(2)
+        sizes = torch.cat([left, sizes - left], 2).view(heads, -1, 1)
+        members = ranked.gather(2, taken).view(heads, -1, len(slots)).masked_fill_(slots >= sizes, length - 1).sort()[0]
     is_spare = (places[:room] >= sizes).flatten(1).byte()
     order = members.flatten(1).gather(1, is_spare.argsort(dim=1, stable=True)[:, :length])
     return torch.where(places < counts, order, places)
-
-
-def _direction(points: Tensor, sizes: Tensor) -> Tensor:
-    """[N, nodes, 1, W]: by balanced 2-means on a sample of each node."""
-    count = sizes.clamp(1, TREE_SAMPLE)
-    picks = torch.arange(min(points.shape[2], TREE_SAMPLE), device=points.device)
-    is_real, some = (picks < count)[..., None], points
-    if points.shape[2] > TREE_SAMPLE:
-        some = torch.take_along_dim(points, (picks * sizes // count)[..., None], 2)
-    some = (some - (some * is_real).sum(2, keepdim=True) / count[..., None]) * is_real
-    direction, lower = torch.take_along_dim(some, some.norm(dim=3).argmax(2)[..., None, None], 2), (count + 1) // 2
-    for _ in range(TREE_STEPS):
-        direction = _is_upper(some, direction, count, lower).to(some)[:, :, None] @ some
-    return direction
-
-
-def _is_upper(points: Tensor, direction: Tensor, sizes: Tensor, lower: Tensor) -> Tensor:
-    """Zero for the `lower` lowest of each node's points along its direction, and one for the rest of its room."""
-    slots = torch.arange(points.shape[2], device=points.device)
-    heights = (points @ direction.mT)[..., 0].nan_to_num().masked_fill(slots >= sizes, math.inf)
-    is_upper = (slots >= lower).byte()
-    return is_upper.scatter(2, heights.argsort(dim=2, stable=True), is_upper)

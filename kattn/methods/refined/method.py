@@ -86,7 +86,7 @@ class Refined(Remembering):
         return min(queries, keys) <= self._most_exact(query)
 
     def approximating(self, device: torch.device) -> "Refined":
-        if self._falls_back and self._is_tiled(torch.empty(0, device=device)):
+        if self._falls_back and is_tiled(device):
             return dataclasses.replace(self, gpu_from=self.gpu_from or SHORT + 1)
         return self if device.type == "cpu" or not self._falls_back else dataclasses.replace(self, fallback=False)
 

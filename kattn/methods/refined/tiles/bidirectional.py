@@ -11,8 +11,8 @@ from kattn.methods.refined import tuning
 from kattn.methods.refined.indexing import harmless
 from kattn.methods.refined.tiles.keys import clustered, compact, count_of, joined
 from kattn.methods.refined.tiles.queries import Layout, Queries, scout, unusual
-from kattn.ops.clusters import sort_tiles
 from kattn.ops.masks import real_first, take_tokens, true_mask
+from kattn.ops.sparse import sort_tiles
 from kattn.runtime import group_rows, inverse, widen
 
 
@@ -31,7 +31,7 @@ def layout(call: Call, most_exact: int) -> Layout:
     rows = query.flatten(1, 2)
     with torch.no_grad():
         some = group_rows(found.keys[:, 0], spread((counts + CLUSTER - 1) // CLUSTER, tuning.TOKENS))
-        order = sort_tiles(harmless(widen(rows) * call.scale) @ metric_root(some), asked * group)
+        order = sort_tiles(harmless(widen(rows) * call.scale) @ metric_root(some), asked * group, rows)
     blocks = _scouted(length // CLUSTER, counts, asked)
     scouts = scout(rows.unflatten(1, (blocks.shape[1], -1)), keys, blocks, call.scale)
     is_wanted = compact(true_mask(wanted, call.query)[:, None, :, None], pooled)[:, 0, :, 0]
@@ -49,7 +49,7 @@ def layout(call: Call, most_exact: int) -> Layout:
     queries = Queries(
         tiles,
         unusual(tiles.flatten(1, 2)[:, None], keys.gauges, call.scale).view_as(is_real),
-        *(tiled(x.flatten(1, 2)) for x in scouts),  # type: ignore[call-arg]
+        **{name: tiled(x.flatten(1, 2)) for name, x in scouts._asdict().items()},
         is_real=is_real,
         is_wanted=tiled(is_wanted.repeat_interleave(heads, 0).repeat_interleave(group, 1)),
         is_exact=~is_real | (counts.minimum(asked) <= most_exact)[..., None],

@@ -83,7 +83,7 @@ def layout(call: Call, chunk: int, first_exact: int, most_exact: int) -> Layout:
     queries = Queries(
         tiles,
         unusual(tiles, keys.gauges[:, stage if past else (stage - 1).clamp(min=0)], call.scale) * has_far,
-        *(x[:, 0].unflatten(1, (-1, TILE)) for x in scouts),  # type: ignore[call-arg]
+        **{name: x[:, 0].unflatten(1, (-1, TILE)) for name, x in scouts._asdict().items()},
         is_real=is_real,
         is_wanted=is_wanted,
         is_exact=~is_real | (has_far & (is_early | is_short)),

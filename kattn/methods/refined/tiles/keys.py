@@ -10,8 +10,8 @@ from torch import Tensor
 from kattn.backends.index import CLUSTER, Metric, Summary
 from kattn.backends.tiles import TILE
 from kattn.methods.refined.indexing import Clusters, describe
-from kattn.ops.clusters import cluster_tiles
 from kattn.ops.masks import real_first, take_tokens
+from kattn.ops.sparse import cluster_tiles
 from kattn.runtime import group_rows, inverse
 
 
@@ -59,7 +59,7 @@ def clustered(
     def cluster(key: Tensor, value: Tensor, metric: Metric) -> tuple[Tensor, Summary]:
         return cluster_tiles(key, value, metric, real)
 
-    found = describe(*(x.flatten(0, 1) for x in (shapers, key, value)), cluster, real, margin)
+    found = describe(shapers.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), cluster, real, margin)
     return Clusters(*(x.unflatten(0, (heads, stretches)) for x in found))
 
 

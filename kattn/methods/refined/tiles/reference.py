@@ -49,7 +49,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, method: Any, is_causal:
         return _attend(query, order, head, index, level)[order.argsort()]
 
     (chunk, overlap, _), places = Schedule.of(method.chunk, 1), probe_places(len(key), key.device)
-    outs, errors, clusters = [exact[: chunk + overlap]], exact.new_zeros(len(places), t.RUNGS), []
+    outs, errors = [exact[: chunk + overlap]], exact.new_zeros(len(places), t.RUNGS)
+    clusters: list[Any] = []
     for edge in range(chunk + overlap, len(key), chunk):
         weights = (torch.arange(int((places < edge).sum())).to(exact) / t.PROBE_MEMORY).softmax(0)
         trial = weights @ torch.cat([sizes[places, None], errors], 1)[: len(weights)].detach()
