@@ -30,7 +30,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--test-rows", type=at_least(1), metavar="N", help="held-out rows to report on (default: 8)")
     parser.add_argument("--steps", type=at_least(0), metavar="N", help="that train the features (default: 300)")
     parser.add_argument("--lora-steps", type=at_least(0), metavar="N", help="that then add LoRA (default: 0)")
-    parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens a row (default: up to 2,048)")
+    parser.add_argument(
+        "--length", type=at_least(2), metavar="N", help="tokens a row (default: up to 2,048, and 8,192 to find heads)"
+    )
     parser.add_argument("--batch", type=at_least(1), metavar="N", help="rows a step (default: 1)")
     parser.add_argument("--learning-rate", type=float, metavar="RATE", help="of the features (default: 0.04)")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="of training (default: fp32)")

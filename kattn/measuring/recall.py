@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kattn.data.examples import IGNORED
 from kattn.measuring.questions import NOUNS
-from kattn.measuring.tasks import Tokens
+from kattn.measuring.tasks import Tokens, no_cache
 
 _NAMES = NOUNS[:20]
 TOKENS_PER_FACT = 200  # of context, at least, so that the text stays mostly text
@@ -41,13 +41,14 @@ class RecallProbe:
         for size in (min(most, count - done) for done in range(0, count, most)):
             facts = made_up_facts(text, size, rng) if tokenizer is None else _numbers(tokenizer, size, rng)
             tokens, targets, lengths = plant(text, facts, beyond, rng)
-            batch = {"input_ids": ids.new_tensor([tokens]), "use_cache": False}
+            batch = {"input_ids": ids.new_tensor([tokens])}
             self.rounds.append((Tokens(batch, ids.new_tensor([targets]), None), lengths))
 
     def run(self, model: Any) -> Tensor:
         """Whether each fact was recalled in full. Answers are scored in one pass, so nothing is decoded exactly."""
         recalled = []
         for task, lengths in self.rounds:
+            task.batch = {"input_ids": task.batch["input_ids"]} | no_cache(model)
             recalled += [bool(digits.all()) for digits in (task.run(model)[0] == task.targets).split(lengths)]
         return torch.tensor(recalled)
 
@@ -82,7 +83,7 @@ def made_up_facts(text: list[int], count: int, rng: random.Random) -> list[Fact]
         frame, alphabet = text[start : start + _FRAME], some(rng.choice([_DIGITS, len(vocabulary)]))
         facts += [
             Fact([*frame[:3], key, *frame[3:]], rng.choices(alphabet, k=_ANSWER), [])
-            for key in some(rng.choice([1, 3, 5]))
+            for key in some(rng.choice([1, 4, 12]))
         ]
     return rng.sample(facts[:count], count)
 

@@ -34,13 +34,16 @@ class Task(ABC):
         return {}
 
 
+def no_cache(model: Any) -> dict[str, Any]:
+    return {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+
+
 def choose_task(model: Any, batch: dict[str, Any], mask_token_id: int | None) -> Task:
     batch = dict(batch)
     labels = batch.pop("labels", None)
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         return Features(batch)
-    if "use_cache" in inspect.signature(model.forward).parameters:
-        batch["use_cache"] = False
+    batch |= no_cache(model)
     if model.config.is_encoder_decoder:
         return Transduction(model, batch)
     if "input_ids" not in batch:

@@ -37,7 +37,7 @@ from kattn.methods.window import Window
 from kattn.train.accelerators import own_accelerator
 from kattn.train.config import TrainSettings
 from kattn.train.folder import Folder
-from kattn.train.heads import Head, fits, rank_heads, splittable, with_whole_heads
+from kattn.train.heads import Head, probe_texts, rank_heads, splittable, with_whole_heads
 from kattn.train.loop import Loop
 from kattn.train.lora import MOST_RANK, require_peft
 from kattn.train.outcome import outcome
@@ -84,7 +84,8 @@ def distill(
             a fixed size. By default 0.19, but 0 if `method` is given or the model has one.
         steps: Of the first stage, which trains only the features.
         lora_steps: Of the second, which adds LoRA adapters and in the end merges them into the weights. Needs peft.
-        length: Tokens a row: by default 2,048, or the model's limit. Train at the length that you will use.
+        length: Tokens a row: by default 2,048, and 8,192 for finding heads, or the model's limit. Train at the length
+            that you will use.
         precision: "fp32", or "bf16" for autocast.
         held_out: Data to report on; by default the end of `data`.
         test_rows: How many rows of it to use.
@@ -104,17 +105,15 @@ def distill(
     require_integer("lora_rank", lora_rank, 1, MOST_RANK)
     require_integer("test_rows", test_rows, 1)
     tokenizer = tokenizer or saved_tokenizer(model)
-    length = text_length(model.config, length) if length else min(text_length(model.config, None), _LENGTH)
+    # Heads that average show their need for distant keys only in rows of several windows.
+    probe_length = text_length(model.config, length or None)
+    length = length or min(probe_length, _LENGTH)
     layers, (plan, keep) = find_layers(model), _plan(model, method, keep, length, lora_steps)
     apart = not (resume and output is not None and _validates_on_training(Folder(Path(output))))
     splits = _splits(model, data, held_out, tokenizer, length, test_rows, apart)
     rows = {name: [row - 1 for row in split.rows] for name, split in splits.splits.items()}
-    reach, longest = max(status.method.reach for status in plan), max(map(len, rows["train"]))
-    if keep and not fits(longest, reach):
-        raise ValueError(
-            f"rows of {longest:,} tokens are too short to tell which heads look beyond a window of {reach:,}; "
-            "give longer rows or a narrower window, or set keep to 0"
-        )
+    reach = max(status.method.reach for status in plan)
+    texts = probe_texts(rows["train"], probe_length, reach) if keep else []
     learned = [status._replace(method=status.method.learning()) for status in plan]
     first, second = (
         _settings(count, rate, batch, seed) for count, rate in ((steps, learning_rate), (lora_steps, lora_rate))
@@ -132,12 +131,12 @@ def distill(
         if accelerator.num_processes > 1:
             raise ValueError("distillation runs in one process")
         schedule: dict[str, Any] = {"steps": steps, "lora_steps": lora_steps, "validation_apart": apart}
-        schedule |= {"keep": keep, "length": length, "seed": seed}
+        schedule |= {"keep": keep, "length": probe_length, "seed": seed}
         tables: dict[str, Any] = {"model": identity, "distill": schedule}
         folder.check(tables, resume)
         folder.write("run.json", tables)
         if keep:
-            ranked = _ranked(model, plan, rows["train"], precision, seed, folder, say)
+            ranked = _ranked(model, plan, texts, precision, seed, folder, say)
             learned = with_whole_heads(layers, learned, ranked[: max(round(keep * len(ranked)), 1)])
             identity = identity | {"methods": [str(status.method) for status in learned]}
         install(student, learned)
@@ -158,9 +157,8 @@ def distill(
         if adapters is not None:
             run(adapters, "adapters")
         say("measuring")
-        report = outcome(
-            {"exact": exact_twin(model), "before": before, "after": student}, rows["test"], tokenizer, reach
-        )
+        models = {"exact": exact_twin(model), "before": before, "after": student}
+        report = outcome(models, rows["test"], tokenizer, reach)
         if adapters is not None:
             student = adapters.wrapped.merge_and_unload()  # into the weights that it shares with the model
         install(model, learned)
@@ -204,14 +202,14 @@ def _plan(
 
 
 def _ranked(
-    model: Any, plan: list[LayerStatus], rows: list[Any], precision: str, seed: int, folder: Folder, say: Any
+    model: Any, plan: list[LayerStatus], texts: list[list[int]], precision: str, seed: int, folder: Folder, say: Any
 ) -> list[Head]:
     """The heads in the order of their need for distant keys. A resumed run reads it back."""
     if not (folder.path / "heads.json").is_file():
         say("finding the heads that retrieve")
         model.requires_grad_(False)  # until the workspace closes
         with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
-            folder.write("heads.json", {"ranked": rank_heads(model, plan, rows, seed)})
+            folder.write("heads.json", {"ranked": rank_heads(model, plan, texts, seed)})
     return [(layer, head) for layer, head in folder.read("heads.json")["ranked"]]
 
 

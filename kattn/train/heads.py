@@ -10,6 +10,7 @@ import functools
 import random
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,7 +18,6 @@ from torch import Tensor
 from kattn.conversion.layers import Layer, LayerStatus
 from kattn.conversion.plan import find_layers
 from kattn.data.examples import IGNORED
-from kattn.data.windows import spread
 from kattn.measuring.copies import exact_twin, observed_twin
 from kattn.measuring.reading import Reader, cache_argument
 from kattn.measuring.recall import made_up_facts, plant
@@ -31,11 +31,10 @@ Head = tuple[int, int]
 """The number of a layer among the model's, and of a key head in it."""
 
 # Tuned on SmolLM2-135M: heads from WikiText-2, judged on Frankenstein.
-_ROWS, _STEPS, _RATE, _MEMORY = 8, 48, 0.15, 0.8
+_ROWS, _STEPS, _RATE, _MEMORY = 4, 32, 0.15, 0.8
 _FIRST_SHARE, _LAST_SHARE = 0.6, 0.1  # the mean gate
-_LENGTH = 2048  # of a probe, unless the window needs more
-_FACTS, _TEXT = 13, 128  # that are asked for, and tokens of plain text before them that are predicted
-_ANSWER_WEIGHT = 0.15  # beside plain text's divergence, which is several times smaller
+_FACTS, _TEXT = 20, 64  # that are asked for, and tokens of plain text before them that are predicted
+_ANSWER_WEIGHT = 0.5  # beside plain text's divergence
 _TOKENS_PER_FACT = 64
 
 
@@ -62,12 +61,20 @@ def with_whole_heads(layers: list[Layer], plan: list[LayerStatus], heads: list[H
     return changed
 
 
-def fits(length: int, reach: int) -> bool:
-    """Whether rows of this length have room for facts beyond a window."""
-    return length >= max(reach + reach // 2, reach + _TOKENS_PER_FACT // 2)
+def probe_texts(rows: list[Any], length: int, reach: int) -> list[list[int]]:
+    """Stretches of `length` tokens from all over the rows, joined if need be, with room for facts beyond a window."""
+    stream = np.concatenate([row[1:] for row in rows])  # a first token is often special, and belongs only there
+    room = min(length - 1, len(stream))
+    if room + 1 < reach + max(reach // 2, _TOKENS_PER_FACT // 2):
+        raise ValueError(
+            f"{room + 1:,} tokens are too few to tell which heads look beyond a window of {reach:,}; "
+            "give more text, a greater length or a narrower window, or set keep to 0"
+        )
+    starts = np.linspace(0, len(stream) - room, _ROWS, dtype=int)
+    return [[int(rows[0][0]), *stream[start : start + room].tolist()] for start in starts]
 
 
-def rank_heads(model: Any, plan: list[LayerStatus], rows: list[Any], seed: int) -> list[Head]:
+def rank_heads(model: Any, plan: list[LayerStatus], texts: list[list[int]], seed: int) -> list[Head]:
     """The heads of the `splittable` layers, those that the plan's windows would harm most first."""
     layers = find_layers(model)
     counts, numbers = splittable(layers, plan), {layer.path: n for n, layer in enumerate(layers)}
@@ -84,12 +91,10 @@ def rank_heads(model: Any, plan: list[LayerStatus], rows: list[Any], seed: int) 
         return torch.lerp(near, whole, own[:, None, None].to(near)).to(value.dtype)
 
     reach, rng, stock = max(plan[n].method.reach for n in counts), random.Random(seed), exact_twin(model)
-    usable = [row[: max(_LENGTH, 2 * reach)].tolist() for row in rows if fits(len(row), reach)]
-    chosen = spread(usable, _ROWS)
-    probes = [_probe(stock, chosen[n % len(chosen)], reach, rng) for n in range(_ROWS)]
+    probes = [_probe(stock, text, reach, rng) for text in texts]
     student, squares, score = observed_twin(model, gated), torch.zeros_like(gates), torch.zeros_like(gates)
     for step in range(1, _STEPS + 1):
-        (grad,) = torch.autograd.grad(_mismatch(student, probes[step % _ROWS]), gates)
+        (grad,) = torch.autograd.grad(_mismatch(student, probes[step % len(probes)]), gates)
         if not grad.isfinite().all():
             raise ValueError("the model's gradients are not finite, so its heads cannot be ranked; load it in float32")
         with torch.no_grad():

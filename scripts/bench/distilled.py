@@ -1,6 +1,7 @@
 """A distilled decoder's perplexity, recall and cache beside exact attention's; or their curves, with --plot."""
 
 import argparse
+import functools
 import math
 from pathlib import Path
 from statistics import fmean
@@ -37,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--recall", type=int, default=40, help="numbers to plant beyond the run's window")
     parser.add_argument("--tasks", action="store_true", help="ask the questions of kattn measure --tasks too")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw curves, with the run's ranking of heads")
-    parser.add_argument("--keep", nargs="+", type=float, default=[0, 0.05, 0.1, 0.19], help="the curves' shares")
+    parser.add_argument("--keep", nargs="+", type=float, default=[0, 0.1, 0.19], help="the curves' shares")
     parser.add_argument("--features", type=Path, metavar="RUN", help="a distilled Performer, for two more curves")
     parser.add_argument("--bf16-products", action="store_true", help="in the linear layers, which may be much faster")
 
@@ -108,21 +109,19 @@ def converted(model: Any, method: kattn.Method, heads: list[Any]) -> Any:
 
 def _curves(model: Any, bench: Bench, arguments: argparse.Namespace) -> dict[str, list[Point]]:
     ranked = Folder(arguments.folder).read("heads.json")["ranked"]
-    families = {f"whole heads, window of {bench.reach:,}": (model, kattn.Window(bench.reach))}
+    families: dict[str, Any] = {f"whole heads, window of {bench.reach:,}": kattn.Window(bench.reach)}
     if arguments.features:
-        learned = samples.load_model(str(arguments.features / "model"))
-        method = kattn.layer_status(learned)[0].method
+        model = samples.load_model(str(arguments.features / "model"))
+        method = kattn.layer_status(model)[0].method
         name = f"whole heads, window of {method.reach:,}"
-        families |= {name: (model, kattn.Window(method.reach)), f"{name}, features": (learned, method)}
-    curves = {
-        name: [
-            bench.measure(f"{keep:.0%} {name}", converted(source, method, ranked[: round(keep * len(ranked))]))
-            for keep in arguments.keep
-        ]
-        for name, (source, method) in families.items()
-    }
-    windows = (kattn.Window(bench.reach * n // 2) for n in (1, 2, 4))
-    return curves | {"window alone": [bench.measure(str(x), converted(model, x, [])) for x in windows]}
+        families |= {name: kattn.Window(method.reach), f"{name}, features": method}
+
+    @functools.cache
+    def point(method: kattn.Method, keep: float) -> Point:
+        return bench.measure(f"{method}, keep {keep}", converted(model, method, ranked[: round(keep * len(ranked))]))
+
+    curves = {name: [point(method, keep) for keep in arguments.keep] for name, method in families.items()}
+    return curves | {"window alone": [point(kattn.Window(bench.reach * n // 2), 0) for n in (1, 2, 4)]}
 
 
 def _draw(curves: dict[str, list[Point]], bench: Bench, title: str, path: Path) -> None:

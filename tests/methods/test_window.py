@@ -123,6 +123,12 @@ def test_a_hybrids_features_are_those_of_its_other_heads():
     assert_near(feed(hybrid, tensors, CUTS, kattn.CausalState(), projections=own), expected, 5e-5)
 
 
+def test_only_a_hybrids_whole_heads_count_as_exact():
+    usage = kattn.Usage()
+    kattn.attention(*tokens(), HYBRID, is_causal=True, usage=usage)
+    assert usage.exact_share == 0.5
+
+
 @pytest.mark.parametrize("heads", [(1,), (0, 2)])
 def test_a_hybrid_is_spelled_and_saved(heads):
     method = kattn.Hybrid(heads, kattn.Refined(0.02, chunk=64), kattn.Performer(8, window=9))

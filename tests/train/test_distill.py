@@ -7,6 +7,7 @@ import torch
 import kattn
 from kattn.cli import main
 from kattn.data.windows import token_rows
+from kattn.models.transformer import KattnConfig, KattnForCausalLM
 from kattn.train import heads, loop, stages
 from tests.hf.models import build, tokenizer
 from tests.support import assert_near, error
@@ -62,6 +63,11 @@ def test_a_decoder_keeps_some_heads_by_default(family):
     assert {getattr(x, "rest", x) for x in methods(model)} - {kattn.Exact()} == {kattn.Window(60)}
 
 
+def test_one_of_kattns_own_models_reports_recall():
+    model = KattnForCausalLM(KattnConfig(method=str(WINDOWED))).eval()
+    assert kattn.distill(model, LONG, steps=0, **QUIET)["after"]["planted"] == 20
+
+
 def test_with_no_head_kept_the_state_has_a_fixed_size():
     model = build("llama")
     kattn.distill(model, IDS, keep=0, length=60, **QUIET)
@@ -90,7 +96,7 @@ def test_heads_can_be_made_whole_beside_learned_features(tmp_path):
         ("llama", 1, "less than 1"),
         ("llama", torch.nan, "share"),
         ("bert", 0.2, "none to"),
-        ("llama", None, "too short"),
+        ("llama", None, "too few"),
     ],
 )
 def test_a_share_that_cannot_be_kept_is_named(family, keep, message):

@@ -60,9 +60,8 @@ class Adapter(Mechanism):
 
     def run(self, request: Request) -> Result:
         if not in_graph() and (state := cache.plain_step(request)):
-            return as_result(
-                self.decode(request.query, request.key, request.value, request.arguments.get("scaling"), state)
-            )
+            scale = request.arguments.get("scaling")
+            return as_result(self.decode(request.query, request.key, request.value, scale, state))
         if isinstance(request.mask, Mask):
             request.mask.confirm(may_have_overlay=self.may_have_overlay)
         if self._is_short_step(request):

@@ -124,6 +124,8 @@ class Hybrid(Method):
             part = _part(call, runs, None if state is None else state.parts[n])
             is_exact = state is None and stays_exact(method, part.query, part.key, is_causal=call.is_causal)
             outs.append((Exact() if is_exact else method).compute(part))
+            if call.extras.usage is not None and not (is_exact or method.keeps_keys):  # those count their own
+                call.extras.usage.queries += part.query.shape[:3].numel()
         group = call.query.shape[1] // call.key.shape[1]
         return torch.cat([_take(outs[n], (run,), group) for n, run in split.order], 1)
 
