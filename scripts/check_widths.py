@@ -18,6 +18,7 @@ TESTS = [
     "tests/test_numba.py",
     *(f"tests/methods/test_{name}.py" for name in ("refined", "performer", "contract")),
 ]
+TESTS += ["tests/methods/test_window.py"]
 CHOSEN = "numba and (each_backend or window or head_sizes or later_nan or the_reference or the_paper) and not cuda"
 COMPILE_ONLY = """
 import torch, kattn
@@ -35,6 +36,9 @@ nearest.forward(x[0], x[0], ones[0])
 inverse.forward(x[0, :, :16], x[0, :, :16], 1)
 groups.means(x, ones[0], 2), groups.extremes(x, None)
 tables.Table(x[0], x[0]).read()
+state = kattn.CausalState()
+for _ in range(2):
+    kattn.attention(*[x[:, :, :1]] * 3, "window", is_causal=True, state=state)
 tree.cluster(x[0], x[0], Metric(x[0, :, 0], x[0, :, :16], x[0, :, 0], ones[0, :, 0]))
 """
 

@@ -46,7 +46,7 @@ class StateLayer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove != 0:
-            self.state.crop(cropped_length(self.length, tokens_to_remove))
+            self.state.crop(cropped_length(self.length, int(tokens_to_remove)))
             self.length = self.state.length
 
     def reset(self) -> None:

@@ -136,7 +136,7 @@ def distill(
         folder.check(tables, resume)
         folder.write("run.json", tables)
         if keep:
-            ranked = _ranked(model, plan, texts, precision, seed, folder, say)
+            ranked = _ranked(model, lambda: rank_heads(model, plan, texts, tokenizer, seed), precision, folder, say)
             learned = with_whole_heads(layers, learned, ranked[: max(round(keep * len(ranked)), 1)])
             identity = identity | {"methods": [str(status.method) for status in learned]}
         install(student, learned)
@@ -201,15 +201,13 @@ def _plan(
     return plan, keep or 0
 
 
-def _ranked(
-    model: Any, plan: list[LayerStatus], texts: list[list[int]], precision: str, seed: int, folder: Folder, say: Any
-) -> list[Head]:
+def _ranked(model: Any, rank: Callable[[], list[Head]], precision: str, folder: Folder, say: Any) -> list[Head]:
     """The heads in the order of their need for distant keys. A resumed run reads it back."""
     if not (folder.path / "heads.json").is_file():
         say("finding the heads that retrieve")
         model.requires_grad_(False)  # until the workspace closes
         with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
-            folder.write("heads.json", {"ranked": rank_heads(model, plan, texts, seed)})
+            folder.write("heads.json", {"ranked": rank()})
     return [(layer, head) for layer, head in folder.read("heads.json")["ranked"]]
 
 

@@ -8,6 +8,7 @@ after an exact cache of the rest, so a step costs a few hundred tokens.
 import copy
 import functools
 import random
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from kattn.conversion.plan import find_layers
 from kattn.data.examples import IGNORED
 from kattn.measuring.copies import exact_twin, observed_twin
 from kattn.measuring.reading import Reader, cache_argument
-from kattn.measuring.recall import made_up_facts, plant
+from kattn.measuring.recall import Fact, made_up_facts, plant
 from kattn.methods.functional import attention
 from kattn.methods.hybrid import Hybrid
 from kattn.methods.refined import Refined
@@ -31,11 +32,18 @@ Head = tuple[int, int]
 """The number of a layer among the model's, and of a key head in it."""
 
 # Tuned on SmolLM2-135M: heads from WikiText-2, judged on Frankenstein.
-_ROWS, _STEPS, _RATE, _MEMORY = 4, 32, 0.15, 0.8
-_FIRST_SHARE, _LAST_SHARE = 0.6, 0.1  # the mean gate
-_FACTS, _TEXT = 20, 64  # that are asked for, and tokens of plain text before them that are predicted
+_ROWS, _STEPS, _RATE, _MEMORY = 6, 42, 0.15, 0.8
+_LONG_EVERY, _SHORT = 3, 2048  # the other rows are short, or two windows long: enough for lookups, and cheaper
+_FIRST_SHARE, _LAST_SHARE = 0.5, 0.1  # the mean gate
+_WORDED, _MADE_UP = 10, 8  # facts to a row
+_TEXT = 64  # tokens of plain text before the questions, which are predicted too
 _ANSWER_WEIGHT = 0.5  # beside plain text's divergence
-_TOKENS_PER_FACT = 64
+_LEAST_ROOM = 32  # tokens beyond a window
+# Other heads tie a value to a word than to an arbitrary token. No measure of kattn's asks in these words.
+_SENTENCES = (
+    "The shelf marked {} holds box", "Our order for the {} was no.", "The price of one {} came to",
+    "Everything about {} is on page", "The ticket labelled {} has serial", "The total for the {} stands at",
+)  # fmt: skip
 
 
 class _Probe(NamedTuple):
@@ -65,16 +73,17 @@ def probe_texts(rows: list[Any], length: int, reach: int) -> list[list[int]]:
     """Stretches of `length` tokens from all over the rows, joined if need be, with room for facts beyond a window."""
     stream = np.concatenate([row[1:] for row in rows])  # a first token is often special, and belongs only there
     room = min(length - 1, len(stream))
-    if room + 1 < reach + max(reach // 2, _TOKENS_PER_FACT // 2):
+    if room + 1 < reach + max(reach // 2, _LEAST_ROOM):
         raise ValueError(
             f"{room + 1:,} tokens are too few to tell which heads look beyond a window of {reach:,}; "
             "give more text, a greater length or a narrower window, or set keep to 0"
         )
     starts = np.linspace(0, len(stream) - room, _ROWS, dtype=int)
-    return [[int(rows[0][0]), *stream[start : start + room].tolist()] for start in starts]
+    texts = [[int(rows[0][0]), *stream[start : start + room].tolist()] for start in starts]
+    return [text[: max(2 * reach, _SHORT)] if n % _LONG_EVERY else text for n, text in enumerate(texts)]
 
 
-def rank_heads(model: Any, plan: list[LayerStatus], texts: list[list[int]], seed: int) -> list[Head]:
+def rank_heads(model: Any, plan: list[LayerStatus], texts: list[list[int]], tokenizer: Any, seed: int) -> list[Head]:
     """The heads of the `splittable` layers, those that the plan's windows would harm most first."""
     layers = find_layers(model)
     counts, numbers = splittable(layers, plan), {layer.path: n for n, layer in enumerate(layers)}
@@ -91,7 +100,7 @@ def rank_heads(model: Any, plan: list[LayerStatus], texts: list[list[int]], seed
         return torch.lerp(near, whole, own[:, None, None].to(near)).to(value.dtype)
 
     reach, rng, stock = max(plan[n].method.reach for n in counts), random.Random(seed), exact_twin(model)
-    probes = [_probe(stock, text, reach, rng) for text in texts]
+    probes = [_probe(stock, text, _facts(text, tokenizer, reach, rng), reach, rng) for text in texts]
     student, squares, score = observed_twin(model, gated), torch.zeros_like(gates), torch.zeros_like(gates)
     for step in range(1, _STEPS + 1):
         (grad,) = torch.autograd.grad(_mismatch(student, probes[step % len(probes)]), gates)
@@ -106,9 +115,30 @@ def rank_heads(model: Any, plan: list[LayerStatus], texts: list[list[int]], seed
     return [heads[n] for n in score.argsort(descending=True, stable=True).tolist()]
 
 
+def _facts(text: list[int], tokenizer: Any, reach: int, rng: random.Random) -> list[Fact]:
+    """As many as fit: numbers for some of the text's words, if it has any, and facts of arbitrary tokens."""
+
+    def encode(words: str) -> list[int]:
+        return tokenizer(words, add_special_tokens=False)["input_ids"]
+
+    plain = "" if tokenizer is None else tokenizer.decode(text)
+    nouns = re.findall(r"\bthe ([a-z]{4,9})\b", plain)  # mostly; in another language, any words will do
+    words, sentence = (
+        sorted(set(nouns if len(nouns) > _WORDED else re.findall(r"\w{2,9}", plain))),
+        rng.choice(_SENTENCES),
+    )
+    worded = [
+        Fact(encode("\n" + sentence.format(word)), encode(f" {rng.randrange(1000, 10_000)}"), encode("."))
+        for word in rng.sample(words, min(_WORDED, len(words)))
+    ]
+    facts = made_up_facts(text, _WORDED + _MADE_UP - len(worded), rng) + worded
+    while len(facts) > 1 and 3 * sum(len(fact.tokens) for fact in facts) > len(text) - reach:
+        del facts[0]
+    return rng.sample(facts, len(facts))
+
+
 @torch.no_grad()
-def _probe(stock: Any, text: list[int], reach: int, rng: random.Random) -> _Probe:
-    facts = made_up_facts(text, max(min(_FACTS, (len(text) - reach) // _TOKENS_PER_FACT), 1), rng)
+def _probe(stock: Any, text: list[int], facts: list[Fact], reach: int, rng: random.Random) -> _Probe:
     plain = min(_TEXT, len(text) // 8)
     tokens, targets, _ = plant(text, facts, max(reach, plain), rng)
     start = len(tokens) - sum(len(fact.tokens) for fact in facts) - plain

@@ -85,6 +85,13 @@ def test_crop_select_and_a_snapshot(method, backend):
     assert_near(feed(method, tensors, [70, 71], snapshot, mask, backend=backend), expected[:, :, 70:71], ROUNDING)
 
 
+def test_the_numba_step_equals_torchs():
+    tensors = [3 * x for x in tokens(dim=40, value_dim=72)]
+    narrow, plain = (feed(WINDOW, tensors, CUTS, kattn.CausalState(), backend=x) for x in ("numba", "torch"))
+    assert not narrow.equal(plain)
+    assert_near(narrow, plain, 3 * ROUNDING)
+
+
 def test_a_window_holds_16_bits_and_does_not_grow():
     tensors, state, sizes = tokens(dim=64, value_dim=64), kattn.CausalState(), []
     for cuts in ([0, 100], [100, 101, 260]):

@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 import kattn
 from kattn.cli import main
 from kattn.data.windows import token_rows
+from kattn.measuring.recall import plant
 from kattn.models.transformer import KattnConfig, KattnForCausalLM
 from kattn.train import heads, loop, stages
 from tests.hf.models import build, tokenizer
@@ -61,6 +63,17 @@ def test_a_decoder_keeps_some_heads_by_default(family):
     whole = [head for x in methods(model) if isinstance(x, kattn.Hybrid) for head in x.heads]
     assert len(whole) == (2 if family == "gpt2" else 1)
     assert {getattr(x, "rest", x) for x in methods(model)} - {kattn.Exact()} == {kattn.Window(60)}
+
+
+def test_probes_ask_for_the_texts_words_and_fit_any_row():
+    words = tokenizer()
+    text = words("the otter, the violin and the harbour. " * 60)["input_ids"]
+    for length in (48, 200, 2000):
+        facts = heads._facts(text[:length], words, 16, random.Random(0))
+        assert len(plant(text[:length], facts, 16, random.Random(0))[0]) == length
+    assert any(
+        "violin" in words.decode(fact.question) and words.decode(fact.answer).strip().isdigit() for fact in facts
+    )
 
 
 def test_one_of_kattns_own_models_reports_recall():
