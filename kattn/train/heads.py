@@ -131,8 +131,10 @@ def _facts(text: list[int], tokenizer: Any, reach: int, rng: random.Random) -> l
         Fact(encode("\n" + sentence.format(word)), encode(f" {rng.randrange(1000, 10_000)}"), encode("."))
         for word in rng.sample(words, min(_WORDED, len(words)))
     ]
+    room = (len(text) - reach) // 3  # each is said twice, among some text
+    worded = [fact for fact in worded if len(fact.tokens) <= room]
     facts = made_up_facts(text, _WORDED + _MADE_UP - len(worded), rng) + worded
-    while len(facts) > 1 and 3 * sum(len(fact.tokens) for fact in facts) > len(text) - reach:
+    while len(facts) > 1 and sum(len(fact.tokens) for fact in facts) > room:
         del facts[0]
     return rng.sample(facts, len(facts))
 
