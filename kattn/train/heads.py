@@ -39,7 +39,7 @@ _WORDED, _MADE_UP = 10, 8  # facts to a row
 _TEXT = 64  # tokens of plain text before the questions, which are predicted too
 _ANSWER_WEIGHT = 0.5  # beside plain text's divergence
 _LEAST_ROOM = 32  # tokens beyond a window
-# Other heads tie a value to a word than to an arbitrary token. No measure of kattn's asks in these words.
+# The heads that tie a number to a word are not all those that copy. No measure of kattn's asks in these words.
 _SENTENCES = (
     "The shelf marked {} holds box", "Our order for the {} was no.", "The price of one {} came to",
     "Everything about {} is on page", "The ticket labelled {} has serial", "The total for the {} stands at",
@@ -123,10 +123,8 @@ def _facts(text: list[int], tokenizer: Any, reach: int, rng: random.Random) -> l
 
     plain = "" if tokenizer is None else tokenizer.decode(text)
     nouns = re.findall(r"\bthe ([a-z]{4,9})\b", plain)  # mostly; in another language, any words will do
-    words, sentence = (
-        sorted(set(nouns if len(nouns) > _WORDED else re.findall(r"\w{2,9}", plain))),
-        rng.choice(_SENTENCES),
-    )
+    words = sorted(set(nouns if len(nouns) > _WORDED else re.findall(r"\w{2,9}", plain)))
+    sentence = rng.choice(_SENTENCES)
     worded = [
         Fact(encode("\n" + sentence.format(word)), encode(f" {rng.randrange(1000, 10_000)}"), encode("."))
         for word in rng.sample(words, min(_WORDED, len(words)))

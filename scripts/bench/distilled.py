@@ -132,7 +132,7 @@ def _draw(curves: dict[str, list[Point]], bench: Bench, title: str, path: Path) 
             axes.plot([x.megabytes for x in points], [100 * value(x) for x in points], "o-", label=name)
         axes.set(xlabel=f"cache, MB (the stock model's is {bench.exact.megabytes:.0f})", ylabel=label, xlim=(0, None))
         axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(title)
     figure.savefig(path, dpi=110)
 
