@@ -154,7 +154,7 @@ def group_rows(table: Tensor, labels: Tensor) -> Tensor:
     return table.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, labels.shape)
 
 
-def inverse(order: Tensor) -> Tensor:
+def inverse_order(order: Tensor) -> Tensor:
     """The permutations [N, L] that undo `order`."""
     return order.scatter(1, order, torch.arange(order.shape[1], device=order.device).expand_as(order))
 

@@ -1,5 +1,6 @@
 """Attention to near keys, chosen tiles and the other tiles' landmarks; and exact attention for the few that need it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from kattn.methods.refined.tiles.keys import Keys, real_tiles, whole_tiles
 from kattn.methods.refined.tiles.queries import Layout, Queries
 from kattn.ops.attend import Partial, merge
 from kattn.ops.sparse import attend_tiles
-from kattn.runtime import group_rows, inverse, recomputed, spans, wide
+from kattn.runtime import group_rows, inverse_order, recomputed, spans, wide
 
 _SLAB = 2048  # tiles of queries a head, at a time: the lists have an entry for every pair of tiles
 
@@ -44,18 +45,17 @@ def attend(call: Call, layout: Layout, tolerance: float, price: float) -> Tensor
         own, (key, value, centres, means, bias) = Queries(*(x[:, tiles] for x in queries)), tensors
         first = routes.firsts(own, near[1][:, tiles], keys, thresholds[:, tiles, None], scale, is_causal)[:, :, 0]
         visible = routes.in_reach(own.reach, keys) & is_tiled[:, tiles].any(2, keepdim=True)
-        exact, coarse = _chosen(keys, first, visible), _others(first, visible)
-        parts = attend_tiles(query, key, value, exact, scale=scale)
-        parts += attend_tiles(query, centres, means, coarse, bias, scale=scale)  # type: ignore[assignment]
-        return *parts, (visible & (first < TILE)).sum(2), (first * visible).amax(2)
+        exact = attend_tiles(query, key, value, _chosen(keys, first, visible), scale=scale)
+        coarse = attend_tiles(query, centres, means, _others(first, visible), bias, scale=scale)
+        return *exact, *coarse, (visible & (first < TILE)).sum(2), (first * visible).amax(2)
 
     *found, counts, latest = _in_slabs(far, slab, queries.query, *keys.members, *keys.landmarks, keys.terms[:, 0])
-    out = merge(tuple(found[:2]), tuple(found[2:]), *[near] * is_causal)[0]  # type: ignore[arg-type]
+    out = merge((found[0], found[1]), (found[2], found[3]), *[near] * is_causal)[0]
 
     # Moved to the front, they fill few tiles, and the other tiles list no keys.
     order = is_lone.flatten(1).byte().argsort(dim=1, descending=True, stable=True)
     query, stops = (_moved(x, order) for x in (queries.query, queries.stops * is_lone))
-    exact = _moved(spanned(query, torch.zeros_like(queries.reach), stops)[0], inverse(order))
+    exact = _moved(spanned(query, torch.zeros_like(queries.reach), stops)[0], inverse_order(order))
     if call.extras.usage is not None:
         _count(call.extras.usage, layout, is_lone, counts, latest)
     return layout.restore(torch.where(is_lone[..., None], exact, out))
@@ -70,7 +70,7 @@ def _in_slabs(fn: Callable[..., Any], slab: int, query: Tensor, *others: Tensor)
     if query.shape[1] <= slab:
         return fn(slice(None), query, *others)
     slabs = zip(spans(query.shape[1], slab), query.split(slab, 1))
-    parts = [recomputed(lambda *x, tiles=tiles: fn(tiles, *x), own, *others) for tiles, own in slabs]  # type: ignore[misc]
+    parts = [recomputed(functools.partial(fn, tiles), own, *others) for tiles, own in slabs]
     return tuple(torch.cat(column, 1) for column in zip(*parts))
 
 

@@ -13,7 +13,7 @@ from kattn.methods.refined.tiles.keys import clustered, compact, count_of, joine
 from kattn.methods.refined.tiles.queries import Layout, Queries, scout, unusual
 from kattn.ops.masks import real_first, take_tokens, true_mask
 from kattn.ops.sparse import sort_tiles
-from kattn.runtime import group_rows, inverse, widen
+from kattn.runtime import group_rows, inverse_order, widen
 
 
 def layout(call: Call, most_exact: int) -> Layout:
@@ -40,9 +40,9 @@ def layout(call: Call, most_exact: int) -> Layout:
         return group_rows(x, order).unflatten(1, (-1, TILE))
 
     def restore(out: Tensor) -> Tensor:
-        out = group_rows(out.flatten(1, 2), inverse(order)).view(batch, heads, length, group, -1)
+        out = group_rows(out.flatten(1, 2), inverse_order(order)).view(batch, heads, length, group, -1)
         out = out.transpose(2, 3).flatten(1, 2)[:, :, : call.query.shape[2]]
-        return out if pooled is None else take_tokens(out, inverse(real_first(pooled)))
+        return out if pooled is None else take_tokens(out, inverse_order(real_first(pooled)))
 
     tiles = tiled(rows)
     is_real = (torch.arange(rows.shape[1], device=device) < asked * group).unflatten(1, (-1, TILE))

@@ -17,7 +17,7 @@ from kattn.methods.refined import tuning
 from kattn.methods.refined.tiles.keys import Keys, clustered, compact, count_of, joined
 from kattn.methods.refined.tiles.queries import Layout, Queries, scout, unusual
 from kattn.ops.masks import real_first, take_tokens, true_mask
-from kattn.runtime import inverse, widen
+from kattn.runtime import inverse_order, widen
 
 
 class Schedule(NamedTuple):
@@ -68,7 +68,7 @@ def layout(call: Call, chunk: int, first_exact: int, most_exact: int) -> Layout:
 
     def restore(out: Tensor) -> Tensor:
         out = out.unflatten(1, (-1, group)).transpose(1, 2).reshape(batch, heads * group, length, -1)[:, :, :count]
-        return out if own is None else take_tokens(out, inverse(real_first(own)))
+        return out if own is None else take_tokens(out, inverse_order(real_first(own)))
 
     tiles, has_key = tiled(query), true_mask(own, call.query)
     seen, is_real, is_wanted = (by_query(x) for x in (has_key.cumsum(1), has_key, true_mask(wanted, call.query)))

@@ -12,7 +12,7 @@ from kattn.backends.tiles import TILE
 from kattn.methods.refined.indexing import Clusters, describe
 from kattn.ops.masks import real_first, take_tokens
 from kattn.ops.sparse import cluster_tiles
-from kattn.runtime import group_rows, inverse
+from kattn.runtime import group_rows, inverse_order
 
 
 class Keys(NamedTuple):
@@ -80,7 +80,7 @@ def joined(key: Tensor, value: Tensor, real: Tensor, parts: list[Clusters]) -> K
     keys, values = (whole_tiles(x, 1).to(key.dtype) for x in (keys, values))
     gauges = torch.cat([torch.cat([x.directions.mT, x.offsets[:, :, None]], 2) for x in parts], 1)
     members = group_rows(key, order), group_rows(value, order)
-    return Keys(key, value, real, inverse(order) // CLUSTER, members, (keys, values), terms, gauges)
+    return Keys(key, value, real, inverse_order(order) // CLUSTER, members, (keys, values), terms, gauges)
 
 
 def real_tiles(keys: Keys) -> tuple[Tensor, Tensor]:
