@@ -88,6 +88,9 @@ class Hybrid(Method):
     def approximating(self, device: torch.device) -> "Hybrid":
         return Hybrid(self.heads, self.whole.approximating(device), self.rest.approximating(device))
 
+    def paying_from(self, length: int) -> "Hybrid":
+        return Hybrid(self.heads, self.whole.paying_from(length), self.rest.paying_from(length))
+
     def refusal(self, *, is_causal: bool) -> str | None:
         return self.rest.refusal(is_causal=is_causal)
 

@@ -38,10 +38,10 @@ WORTHWHILE_COST = 0.9  # a head whose routes would cost more than this share of 
 LEAST_NARROW = 0.005  # the tolerance below which the rounding of values and weights, about 0.001, matters
 ROUNDING = 2.5e-5  # of a logit, over the norms of its query and key; twice what is measured
 
-# Tiles, on the same inputs and at 32,768 tokens too. A query also gets what the others of its tile chose, so its own
-# choice can be bolder.
+# Tiles, on the same inputs, and on both books at 16,384 or 32,768 tokens. A query also gets what the others of its
+# tile chose, so its own choice can be bolder.
 TILE_CEILING, TILE_CAUSAL_CEILING = 2.0, 1.5
-TILE_MARGIN = 0.5  # of the SLOPE, SLACK, BEND and ALARM above, in a sorted tile
+TILE_MARGIN = 0.75  # of the SLOPE, SLACK, BEND and ALARM above, in a sorted tile
 TILE_SCOUTS = 8  # of the keys that a query has looked at, those that may make their tiles exact
 TILE_PRICE = 1.0  # of a key in a chosen tile, over that of a key in exact attention
 PROBE_SPAN, PROBE_GROWTH = 512, 1 + 1 / 48  # the nth causal probe lies at SPAN (GROWTH^n - 1)
