@@ -9,10 +9,12 @@ device=${DEVICE:-cuda} failed=0 end=$((SECONDS + 560))
 workers=$(python -c "import xdist; print('-n auto')" 2>/dev/null)
 if [ "$device" = cpu ]; then
     export TRITON_INTERPRET=1
-    lengths=3072 long=3072 short=128 heads=1 chosen=(-k "reference or kernel or level") others=(-k "test_scale and flex")
+    lengths=4096 long=4096 heads=1 short=(--lengths 128 --cases performer)
+    chosen=(-k "reference or kernel or level") others=(-k "test_scale and flex")
 else
     python -c "import torch; print(torch.cuda.get_device_name())" || exit
-    lengths="16384 32768 131072" long=32768 short=32768 heads=16 chosen=(-m cuda) others=(-m cuda)
+    lengths="16384 32768 131072" long=32768 heads=16 short=(--lengths 32768)
+    chosen=(-m cuda) others=(-m cuda)
 fi
 
 # Each part has a process of its own, as an illegal access spoils all that follows it in one.
@@ -27,7 +29,7 @@ bench 90 tiles --heads $heads --lengths $lengths
 (($#)) && bench 70 activations "$@" --dtype bfloat16 --backend flex --lengths $lengths --every 4
 part 130 python -m pytest -q $workers "${chosen[@]}" "${first[@]}"
 for backend in torch triton; do
-    bench 50 synthetic --dtype bfloat16 --heads $heads --lengths $short --patience 0.1 --backend $backend
+    bench 50 synthetic --dtype bfloat16 --heads $heads "${short[@]}" --patience 0.1 --backend $backend
 done
 bench 90 tiles --heads $heads --lengths $long --training
 part 560 python -m pytest -q $workers "${others[@]}" "${first[@]/#/--ignore=}"

@@ -23,11 +23,14 @@ def gaussian(length=200, *, batch=2, heads=2, kv_heads=None, dim=16, value_dim=N
     return [torch.randn(batch, *shape).to(**to) for shape in shapes]
 
 
-def clustered(length=200, *, topics=6, noise=0.1, local=False, dtype=torch.float32, device="cpu", **shape):
-    """Tokens drawn around a few topics, as trained models' are. If `local`, every 64 keys have only two of them."""
+def clustered(length=200, *, topics=6, noise=0.1, local=False, run=1, dtype=torch.float32, device="cpu", **shape):
+    """Tokens drawn around a few topics, as trained models' are. If `local`, every 64 keys have only two of them.
+
+    Each `run` of queries asks about one.
+    """
     tensors = gaussian(length, **shape)
     topic = torch.randint(topics, (max(x.shape[2] for x in tensors),))
-    asked = topic
+    asked = topic.repeat_interleave(run)[: len(topic)]
     if local:
         runs = torch.arange(len(topic) // 64 * 2 + 2).view(-1, 2).repeat(1, 32) % topics
         topic = runs.gather(1, torch.rand(runs.shape).argsort(1)).flatten()[: len(topic)]
