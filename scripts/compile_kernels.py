@@ -12,7 +12,7 @@ from cardless.limits import SHARED_BYTES, compiling, fit
 import kattn
 from kattn.backends.flex.tree import heights
 from kattn.backends.flex.votes import vote
-from kattn.backends.tiles import TILE, Voters
+from kattn.backends.tiles import TILE, Quorum, Voters
 from kattn.methods.refined.tuning import RUNGS
 
 CASES = [(kattn.Performer(), False), (kattn.Performer(), True), (kattn.Nystrom(), False)]
@@ -27,8 +27,8 @@ def compiled_kernels(capability: int, dtype: torch.dtype, dim: int) -> list[Any]
             kattn.attention(*tensors, method, is_causal=is_causal, backend="triton").sum().backward()
         tokens, reach = torch.zeros(1, TILE, dim, dtype=dtype), torch.ones(1, 1, dtype=torch.long)
         voters = Voters(tokens[None], *torch.zeros(3, 1, 1, TILE))
-        for rungs in (1, RUNGS):
-            vote(voters, tokens, torch.zeros(1, 4, TILE), reach, torch.zeros(1, 1, rungs), 0.5)
+        for rungs, quorum in ((1, None), (RUNGS, Quorum(32, 1.0))):
+            vote(voters, tokens, torch.zeros(1, 4, TILE), reach, torch.zeros(1, 1, rungs), quorum, 0.5)
         for room in (64, 2048):
             heights(torch.zeros(1, room, 2 * dim), torch.arange(room).view(1, 1, -1), reach[None])
     return list(found.values())

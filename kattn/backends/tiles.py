@@ -36,6 +36,13 @@ class Voters(NamedTuple):
     floor: Tensor  # the least log weight that a share is measured against; infinity for a query with no vote
 
 
+class Quorum(NamedTuple):
+    """A cluster is chosen for a whole tile, too, if `votes` of its queries score it within `gap` of the threshold."""
+
+    votes: int
+    gap: float
+
+
 def listed(tiles: Tensor) -> Lists:
     flags = tiles.byte()
     return Lists(flags.sum(2).int(), flags.argsort(dim=2, descending=True, stable=True).int())

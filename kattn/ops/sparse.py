@@ -6,7 +6,7 @@ from torch import Tensor
 from kattn import backends
 from kattn.backends import flex
 from kattn.backends.index import CLUSTER, Metric, Summary
-from kattn.backends.tiles import TILE, Pattern, Voters
+from kattn.backends.tiles import TILE, Pattern, Quorum, Voters
 from kattn.backends.torch.clusters import as_points, summarise
 from kattn.backends.torch.tree import tree_order
 from kattn.ops.attend import Partial
@@ -40,7 +40,14 @@ def attend_tiles(
 
 
 def vote(
-    voters: Voters, landmarks: Tensor, terms: Tensor, reach: Tensor, thresholds: Tensor, *, scale: float
+    voters: Voters,
+    landmarks: Tensor,
+    terms: Tensor,
+    reach: Tensor,
+    thresholds: Tensor,
+    quorum: Quorum | None,
+    *,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """For each threshold and tile of keys, the first query of a tile that scores one of its clusters higher.
 
@@ -50,6 +57,7 @@ def vote(
         terms: [N, 4, C]: each landmark's bias, and then its `risk` as in `Index`.
         reach: [N, T]: how many tiles of keys a tile of queries can see.
         thresholds: [N, T, R].
+        quorum: Makes the first query count as having chosen what many nearly did.
         scale: Of the logits.
 
     Returns:
@@ -57,4 +65,4 @@ def vote(
         shares were measured against.
     """
     kernels = backends.find("votes", "flex", voters.query, landmarks, landmarks)
-    return kernels.vote(voters, landmarks, terms, reach, thresholds, scale)
+    return kernels.vote(voters, landmarks, terms, reach, thresholds, quorum, scale)

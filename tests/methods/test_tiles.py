@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 import kattn
 from kattn.backends.flex import sparse as flex
-from kattn.backends.tiles import TILE, Voters
+from kattn.backends.tiles import TILE, Quorum, Voters
 from kattn.backends.torch import sparse, tree, votes
 from kattn.measuring.copies import twin
 from kattn.measuring.reading import cache_argument
@@ -131,7 +131,7 @@ class Calls(TorchDispatchMode):
 def test_nothing_is_read_back_and_calls_do_not_grow_with_the_batch(causal, past, monkeypatch):
     """Meta tensors have no values to read. Each kernel is one launch."""
 
-    def vote(voters, landmarks, terms, reach, thresholds, scale):
+    def vote(voters, landmarks, terms, reach, thresholds, *_):
         return reach.new_empty(*thresholds.shape, landmarks.shape[1] // 2, dtype=torch.int8), voters.unusual
 
     def compiled(query, key, value, *_):
@@ -211,8 +211,8 @@ def test_the_tree_kernel_equals_the_plain_tree(kernel_device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_the_voting_kernel_equals_the_plain_vote(dtype, kernel_device):
+@pytest.mark.parametrize(("dtype", "quorum"), [(torch.float32, None), (torch.float16, Quorum(12, 2.0))], ids=str)
+def test_the_voting_kernel_equals_the_plain_vote(dtype, quorum, kernel_device):
     from kattn.backends.flex.votes import vote
 
     device = kernel_device
@@ -220,10 +220,12 @@ def test_the_voting_kernel_equals_the_plain_vote(dtype, kernel_device):
     unusual, near, floor, terms = (x.to(device) for x in (*torch.randn(3, 2, 3, TILE), torch.randn(2, 4, 192) / 2))
     near[0], floor[:, :, 5], terms[1, 0, 170:] = -torch.inf, torch.inf, -torch.inf
     reach, thresholds = torch.tensor([[1, 40, 96], [0, 33, 96]]), torch.tensor([-2.0, 0, -torch.inf]).expand(2, 3, 3)
-    arguments = Voters(query, unusual, near, floor), landmarks, terms, reach.to(device), thresholds.to(device), 0.3
-    (first, weights), (expected, wanted) = vote(*arguments), votes.vote(*arguments)
-    assert len(expected.unique()) > TILE // 2
+    arguments = Voters(query, unusual, near, floor), landmarks, terms, reach.to(device), thresholds.to(device)
+    (first, weights), (expected, wanted) = vote(*arguments, quorum, 0.3), votes.vote(*arguments, quorum, 0.3)
+    alone = votes.vote(*arguments, None, 0.3)[0]
+    assert len(alone.unique()) > TILE // 2
     assert torch.equal(first, expected)
+    assert torch.equal(first, alone) == (quorum is None)
     torch.testing.assert_close(weights, wanted)
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kattn.backends import tiles
-from kattn.backends.tiles import Voters
+from kattn.backends.tiles import Quorum, Voters
 from kattn.backends.triton.common import FLOOR, is_hopper, load_flat, on_device, padded, product
 
 _TILE, _PAIR = tl.constexpr(tiles.TILE), tl.constexpr(tiles.PAIR)
@@ -45,6 +45,8 @@ def _vote(
     DP: tl.constexpr,
     RUNGS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    QUORUM: tl.constexpr,
+    GAP: tl.constexpr,
 ) -> None:
     tile, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, _TILE)
     rows, stop = tile * _TILE + offsets, tl.load(reach + tile).to(tl.int32) * _PAIR
@@ -73,13 +75,22 @@ def _vote(
         owners = start // _PAIR + tl.arange(0, COLUMNS // _PAIR)
         for rung in tl.static_range(RUNGS):
             own = tile * RUNGS + rung
-            found = tl.min(tl.where(scores > tl.load(thresholds + own), offsets[:, None], _TILE), 0)
+            threshold = tl.load(thresholds + own)
+            found = tl.min(tl.where(scores > threshold, offsets[:, None], _TILE), 0)
+            if QUORUM:
+                found = tl.where(tl.sum((scores > threshold - GAP).to(tl.int32), 0) >= QUORUM, 0, found)
             found = tl.min(tl.reshape(found, [COLUMNS // _PAIR, _PAIR]), 1)
             tl.store(first + own * (clusters // _PAIR) + owners, found.to(tl.int8), mask=owners * _PAIR < stop)
 
 
 def vote(
-    voters: Voters, landmarks: Tensor, terms: Tensor, reach: Tensor, thresholds: Tensor, scale: float
+    voters: Voters,
+    landmarks: Tensor,
+    terms: Tensor,
+    reach: Tensor,
+    thresholds: Tensor,
+    quorum: Quorum | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     (heads, count, rungs), (_, clusters, dim) = thresholds.shape, landmarks.shape
     first = reach.new_full((heads, count, rungs, clusters // tiles.PAIR), tiles.TILE, dtype=torch.int8)
@@ -87,6 +98,14 @@ def vote(
     inputs = (x.contiguous() for x in (*voters, landmarks, terms, reach, thresholds))
     with on_device(landmarks):
         is_wide = padded(dim) * landmarks.element_size() > 256
-        sizes = (count, clusters, dim, padded(dim), rungs, 16 if is_wide and not is_hopper() else 64)
+        sizes = (
+            count,
+            clusters,
+            dim,
+            padded(dim),
+            rungs,
+            16 if is_wide and not is_hopper() else 64,
+            *(quorum or (0, 0.0)),
+        )
         _vote[(heads * count,)](*inputs, first, weights, scale, *sizes, num_stages=1 if is_wide else 2)
     return first, weights

@@ -82,8 +82,8 @@ class Scored:
         scouted = self.logits.masked_fill(~((blocks == 0) | (nearby & (not is_causal))), -math.inf)
         own = labels.clamp(max=len(clusters) - 1)
         found, which = (scouted + doubts[own, 0] + t.SCOUTING).topk(scouts or len(key))
-        scores = scores.scatter_reduce(1, own[which], found, "amax")
-        self.scores = scores - estimate.maximum(scouted.amax(1, keepdim=True))
+        weight = estimate.maximum(scouted.amax(1, keepdim=True))
+        self.unscouted, self.scores = scores - weight, scores.scatter_reduce(1, own[which], found, "amax") - weight
         self.is_strange = unusual(query) > t.STRANGE
 
     def attend(self, chosen: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ ROUNDING = 2.5e-5  # of a logit, over the norms of its query and key; twice what
 # tile chose, so its own choice can be bolder.
 TILE_CEILING, TILE_CAUSAL_CEILING = 2.0, 1.5
 TILE_MARGIN = 0.75  # of the SLOPE, SLACK, BEND and ALARM above, in a sorted tile
+QUORUM, QUORUM_RATIO = 32, 3.0  # a sorted tile's queries can err alike: so many, this near a threshold, pass it
 TILE_SCOUTS = 8  # of the keys that a query has looked at, those that may make their tiles exact
 TILE_PRICE = 1.0  # of a key in a chosen tile, over that of a key in exact attention
 PROBE_SPAN, PROBE_GROWTH = 512, 1 + 1 / 48  # the nth causal probe lies at SPAN (GROWTH^n - 1)

@@ -21,6 +21,9 @@ def _attend(query: Tensor, rows: Tensor, head: Any, index: Any, level: Any) -> T
     """A tile's queries all get the tiles of keys that any of them chose, or if causal, any earlier one."""
     x, is_causal = Scored(query, rows, head, index, t.TILE_SCOUTS), head[2]
     votes = (x.scores > level) & ~x.is_strange
+    if not is_causal:
+        is_near = (x.unscouted > level - math.log(t.QUORUM_RATIO)) & ~x.is_strange
+        votes |= torch.cat([(tile.sum(0) >= t.QUORUM).expand_as(tile) for tile in is_near.split(TILE)])
     votes = torch.cat([pair.any(1, keepdim=True).expand_as(pair) for pair in votes.split(PAIR, 1)], 1)
     chosen = [tile.cumsum(0) > 0 if is_causal else tile.any(0).expand_as(tile) for tile in votes.split(TILE)]
     return x.attend(torch.cat(chosen) | x.is_strange)

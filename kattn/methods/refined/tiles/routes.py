@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kattn.backends.tiles import PAIR, TILE, Voters
+from kattn.backends.tiles import PAIR, TILE, Quorum, Voters
 from kattn.methods.refined import tuning
 from kattn.methods.refined.probes import Trial, ladder
 from kattn.methods.refined.tiles.keys import Keys, real_tiles
@@ -34,7 +34,8 @@ def firsts(queries: Queries, near: Tensor, keys: Keys, thresholds: Tensor, scale
     """
     floor = queries.best.masked_fill(is_strange(queries) | ~queries.is_real, math.inf)
     voters = Voters(queries.query, queries.unusual, near, floor)
-    first, weight = vote(voters, keys.landmarks[0], keys.terms, queries.reach, thresholds, scale=scale)
+    quorum = None if is_causal else Quorum(tuning.QUORUM, math.log(tuning.QUORUM_RATIO))
+    first, weight = vote(voters, keys.landmarks[0], keys.terms, queries.reach, thresholds, quorum, scale=scale)
     is_above = (queries.scores - weight[..., None])[:, :, None] > thresholds[..., None, None]
     rows = torch.where(is_above, torch.arange(TILE, dtype=torch.int8, device=near.device)[:, None], TILE).flatten(3)
     first = first.scatter_reduce_(3, queries.tiles.flatten(2)[:, :, None].expand_as(rows), rows, "amin")
