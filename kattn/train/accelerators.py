@@ -21,6 +21,9 @@ _ON_CPUS = {  # FSDP1 needs a GPU, as does loading on one rank only
     "fsdp_cpu_ram_efficient_loading": "false",
 }
 
+# Were DDP a group's last owner, it would join gloo's threads holding the GIL, which they need to free their tensors.
+_ENDED: list[Any] = []
+
 
 @contextlib.contextmanager
 def own_accelerator(precision: str, *, cpu: bool = False, place: bool = True) -> Iterator[Accelerator]:
@@ -45,6 +48,8 @@ def own_accelerator(precision: str, *, cpu: bool = False, place: bool = True) ->
             yield accelerator
         finally:
             if not had_group:
+                if accelerator.num_processes > 1:
+                    _ENDED.append(torch.distributed.group.WORLD)
                 accelerator.end_training()
     finally:
         for state, saved in zip(states, before):
