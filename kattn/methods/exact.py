@@ -17,7 +17,7 @@ from kattn.methods.history import Row, Step, after_held, by_causal_row
 from kattn.methods.state import CausalState
 from kattn.ops.attend import attend
 from kattn.ops.masks import mask_to_bias, real_first, take_tokens
-from kattn.runtime import can_branch, eager
+from kattn.runtime import can_branch, eager, inverse_order
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Exact(Remembering):
             # With the padding moved behind the real tokens, the fastest kernels apply.
             order = real_first(mask)
             out = _sdpa(call, *(take_tokens(x, order) for x in (query, key, value)), is_causal=True)
-            return take_tokens(out, order.argsort(1))
+            return take_tokens(out, inverse_order(order))
         with backends.unless_short(key.shape[2]):
             return attend(query, key, value, mask_to_bias(mask, query.dtype), scale=call.scale, is_causal=True)[0]
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from kattn.backends.numba.launching import Kernel, function, inlined
+from kattn.backends.numba.launching import Kernel, function
 from kattn.backends.numba.vectors import (
     FLOATS,
     WIDTH,
@@ -23,6 +23,7 @@ from kattn.backends.numba.vectors import (
     load,
     load_first,
     maximum,
+    padded,
     peak,
     prefetch,
     store,
@@ -79,11 +80,6 @@ def step(
     scratch = group * (depth + width + WIDTH + 1) + 2 * WIDTH
     _step(batch * heads, batch * query_heads * slots * (depth + width), scratch, *addresses, *sizes, float(scale))
     return out
-
-
-@inlined
-def _padded(width: int) -> int:
-    return (width + WIDTH - 1) // WIDTH * WIDTH
 
 
 @function
@@ -153,7 +149,7 @@ def _step(
     size: int,
     scale: float,
 ) -> None:
-    depth, width, logits = _padded(dim), _padded(value_dim), floats(scratch)
+    depth, width, logits = padded(dim), padded(value_dim), floats(scratch)
     queries = logits + 2 * WIDTH
     sums = queries + group * depth
     levels = sums + group * (width + WIDTH)
